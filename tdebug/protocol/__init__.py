@@ -1,0 +1,1 @@
+"""The vocabulary that the front end and the program share, and its framing."""

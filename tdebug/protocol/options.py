@@ -1,0 +1,47 @@
+"""What the user asked for on the command line, and what the loader asks back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class LoadOptions(Struct, kw_only=True):
+    """How to build a model and its inputs. Each string is as the user typed it."""
+
+    target: str
+    inputs: list[str] = []  # -i
+    arguments: list[str] = []  # -a
+    defines: list[str] = []  # --define
+    setup: list[str] = []
+    weights: str | None = None
+    loss: str | None = None
+    mode: Literal["train", "eval"] | None = None
+    device: str | None = None
+    dtype: str | None = None
+    autocast: str | None = None
+    seed: int = 0
+
+
+class Blank(Struct):
+    """One thing that the loader could not work out. The answer becomes `FLAG NAME=ANSWER`."""
+
+    flag: Literal["-a", "-i", "--define"]
+    name: str
+    suggestion: str = ""
+    hint: str = ""
+
+
+class Question(Struct):
+    """Either whole targets to choose from, or blanks to fill in."""
+
+    prompt: str
+    targets: list[str] = []
+    blanks: list[Blank] = []
+
+
+class Refusal(Exception):
+    """tdebug cannot do what was asked. The message names the cause and is shown with no traceback."""
+
+    def __init__(self, message: str, question: Question | None = None) -> None:
+        super().__init__(message)
+        self.question = question
