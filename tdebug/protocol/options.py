@@ -1,5 +1,6 @@
 """What the user asked for on the command line, and what the loader asks back."""
 
+import shlex
 from typing import Literal
 
 from msgspec import Struct
@@ -45,3 +46,25 @@ class Refusal(Exception):
     def __init__(self, message: str, question: Question | None = None) -> None:
         super().__init__(message)
         self.question = question
+
+
+def command_line(options: LoadOptions) -> str:
+    """The `tdebug ...` line that asks for the same, quoted for a shell."""
+    flags: dict[str, list[str] | list[str | None]] = {
+        "-a": options.arguments,
+        "--define": options.defines,
+        "-i": options.inputs,
+        "--setup": options.setup,
+        "--weights": [options.weights],
+        "--loss": [options.loss],
+        "--device": [options.device],
+        "--dtype": [options.dtype],
+        "--autocast": [options.autocast],
+        "--seed": [str(options.seed) if options.seed else None],
+    }
+    words = ["tdebug", options.target]
+    for flag, values in flags.items():
+        for value in filter(None, values):
+            # A separate word that starts with a dash would be read as another option.
+            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+    return shlex.join(words + ([f"--{options.mode}"] if options.mode else []))
