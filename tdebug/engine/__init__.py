@@ -1,0 +1,1 @@
+"""Hooks that fill a recording, and the rules for when to stop."""

@@ -1,0 +1,89 @@
+"""`set`: the run goes on as if a hook had returned an edited copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdebug.engine.backward import Walk
+from tdebug.engine.control import Live
+from tdebug.engine.recorder import Recorder
+from tdebug.protocol.options import Refusal
+from tdebug.recording.gradients import grad_out
+from tdebug.recording.log import Call
+from tdebug.recording.structure import freeze, rebuild
+from tdebug.recording.values import Value
+
+WHOLE: Any = object()  # In place of an index.
+
+
+def edited_copy(old: Tensor, index: Any, new: Any) -> Tensor:
+    """Differentiable if gradients are enabled."""
+    if index is WHOLE and isinstance(new, Tensor) and new.dim():
+        if new.shape != old.shape:
+            raise Refusal(f"the shape is {list(old.shape)}, but the new value's is {list(new.shape)}")
+        return new.to(old.device, old.dtype).clone()
+    copy = old.clone()
+    try:
+        copy[... if index is WHOLE else index] = new
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise Refusal(f"cannot write that into a tensor of shape {list(old.shape)}: {error}") from None
+    return copy
+
+
+def replace_activation(recorder: Recorder, live: Live, old: Tensor, new: Tensor, output: bool) -> None:
+    call = live.call
+    # The copy belongs to the call that was edited if it is the output, and to the caller if it is an input.
+    parent = call if output and call.kind == "module" else recorder.recording.get(call.parent)
+    source = recorder.operand(old)
+    op = recorder.begin("op", "set", parent.module if parent else None, parent, live.frame, call.grad_enabled)
+    op.args, op.done, op.edited = (source,), True, True
+    recorder.finish_op(op, new, [])
+    if not output:
+        siblings = (parent.children or []) if parent else recorder.recording.top
+        siblings.insert(siblings.index(call.id), siblings.pop())
+    recorder.recording.reshaped += 1
+
+    def swap(tensor: Tensor) -> Tensor:
+        return new if tensor is old else tensor
+
+    if output:
+        live.output = rebuild(live.output, swap)
+        call.result = freeze(live.output, recorder.passing)
+    else:
+        live.args = rebuild(live.args, swap)
+        live.kwargs.update(rebuild(live.kwargs, swap))  # Torch's own dict, as a pre-hook cannot return one.
+        call.args, call.kwargs = freeze((live.args, live.kwargs), recorder.passing)
+        recorder.graph.mark(call if call.kind == "module" else parent)
+    _mark(call, "the output" if output else "an input")
+
+
+def replace_gradient(walk: Walk, call: Call, output: Value, new: Tensor) -> None:
+    node, shown = walk.node, grad_out(walk.recording, call, output)
+    if node is None or shown is None or output.edge is None or output.edge[0] != node.id or not walk.arriving:
+        raise Refusal("that gradient does not pass through the autograd node that is about to run")
+    slot, flow = output.edge[1], node.flows[walk.this.id]
+    arriving = walk.arriving[slot]
+    assert arriving is not None
+    new = new.to(arriving.device)
+    if shown is not flow.arrived[slot]:  # The call's share is only part of what arrives.
+        new = arriving + (new - shown.read().to(arriving.device))
+    walk.arriving[slot], flow.arrived[slot] = new, walk.keep(new)
+    _mark(call, "grad_out")
+
+
+def replace_parameter(recorder: Recorder, call: Call | None, parameter: Tensor, new: Tensor) -> None:
+    old = recorder.tracker.last(parameter)
+    recorder.tracker.before_write(parameter, None)
+    parameter.data.copy_(new)  # Through `.data`, so that a backward that saved the parameter does not raise.
+    torch.clear_autocast_cache()
+    if call is not None:
+        for name, value in (call.state or {}).items():
+            if value is old and not call.done:
+                call.state[name] = recorder.operand(parameter)
+        _mark(call, old.name if old and old.name else "a parameter" if isinstance(parameter, nn.Parameter) else "a buffer")
+
+
+def _mark(call: Call, what: str) -> None:
+    call.edited = True
+    call.note(f"you edited {what}")

@@ -1,0 +1,35 @@
+"""What a new program process is told to do."""
+
+from msgspec import Struct
+
+from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.views import Kind
+
+
+class Script(Struct, kw_only=True):
+    argv: list[str]
+    module: bool = False
+    pause: bool = True
+    watch: bool = True
+    record: bool = False
+    save_on_fault: str | None = None
+
+
+class Diff(Struct, kw_only=True):
+    other: LoadOptions
+    renames: list[tuple[str, str]] = []
+    rtol: float | None = None
+    atol: float | None = None
+
+
+class Launch(Struct, kw_only=True):
+    kind: Kind
+    target: str
+    options: LoadOptions | None = None
+    script: Script | None = None
+    diff: Diff | None = None
+    memory: int | None = None
+    eager: bool = False
+    ignore: list[str] = []
+    export: bool = False
+    catch: bool = True

@@ -1,0 +1,106 @@
+"""Where live programs can be found: a folder for each, inside one that only its owner can enter."""
+
+import os
+import shutil
+import socket
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tdebug.protocol.options import Refusal
+
+
+class Entry(Struct, kw_only=True):
+    id: str
+    pid: int
+    target: str
+    state: str
+    rank: int | None = None
+    group: str = ""  # Shared by the ranks of one job.
+
+
+def home() -> Path:
+    # Not XDG_RUNTIME_DIR, which is removed at logout, nor TMPDIR, which a batch job and a login seldom share.
+    path = Path(os.environ.get("TDEBUG_DIR") or f"/tmp/tdebug-{os.geteuid()}").absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot make {path}: {error.strerror}. Set TDEBUG_DIR to a folder of your own.") from None
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise Refusal(f"{path} must be a folder that only you can enter. Run chmod 700 on it, or set TDEBUG_DIR.")
+    return path
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path
+
+    @classmethod
+    def create(cls) -> "Place":
+        folder = home() / os.urandom(3).hex()
+        folder.mkdir(mode=0o700)
+        return cls(folder)
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def crash(self) -> Path:
+        """The Python stack at a fatal signal."""
+        return self.folder / "crash"
+
+    @property
+    def position(self) -> Path:
+        """The call in progress, for a death that leaves no stack."""
+        return self.folder / "position"
+
+    @property
+    def log(self) -> Path:
+        """The output of a program that ended while nobody was attached."""
+        return self.folder.with_suffix(".log")
+
+    def announce(self, entry: Entry) -> None:
+        scratch = self.folder / f"entry.{os.getpid()}"
+        try:
+            scratch.write_bytes(msgspec.json.encode(entry))
+            scratch.replace(self.folder / "entry")
+        except OSError:
+            return  # A full or swept /tmp must not end a training run.
+
+    def entry(self) -> Entry | None:
+        try:
+            return msgspec.json.decode((self.folder / "entry").read_bytes(), type=Entry)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def listen(self, name: str) -> socket.socket:
+        listener = self._open(name, bind=True)
+        listener.listen(16)
+        return listener
+
+    def connect(self, name: str) -> socket.socket:
+        return self._open(name, bind=False)
+
+    def _open(self, name: str, bind: bool) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)  # The user's program may have set a default.
+        folder = os.open(self.folder, os.O_RDONLY)
+        path = str(self.folder / name)
+        if len(os.fsencode(path)) > 100:  # The limit on a socket's path.
+            path = f"/proc/self/fd/{folder}/{name}"
+        try:
+            (connection.bind if bind else connection.connect)(path)
+        except OSError:
+            connection.close()
+            raise
+        finally:
+            os.close(folder)
+        return connection
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,232 @@
+"""What a front end may ask of the program. A request's type argument is the type of its reply.
+
+`at` is the call that the request is about; None means the current one.
+"""
+
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+from msgspec import Struct
+
+from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
+from tdebug.protocol.views import (
+    Breakpoint,
+    CallDetail,
+    CallRows,
+    Comparison,
+    Finding,
+    GradientFlow,
+    GraphRows,
+    Link,
+    Origin,
+    Shown,
+    SourceText,
+)
+
+Reply = TypeVar("Reply")
+Move = Literal["step", "next", "layer", "stepi", "finish", "until", "continue", "backward", "back"]
+
+
+class Request(Struct, Generic[Reply], tag=True):
+    @classmethod
+    def reply_type(cls) -> Any:
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+class Resume(Request[None]):
+    move: Move
+    pattern: str = ""
+
+
+class Restart(Request[None]):
+    options: LoadOptions | None = None
+
+
+class BackwardFrom(Request[None]):
+    expression: str
+    at: int | None = None
+
+
+class Interrupt(Request[None]):
+    pass
+
+
+class Quit(Request[None]):
+    pass
+
+
+class AddBreakpoint(Request[Breakpoint]):
+    breakpoint: Breakpoint
+
+
+class ChangeBreakpoints(Request[None]):
+    action: Literal["delete", "enable", "disable", "ignore"]
+    numbers: list[int]  # Empty means all.
+    count: int = 0
+
+
+class Catch(Request[bool]):
+    on: bool | None
+
+
+class Evaluate(Request[Shown]):
+    source: str
+    at: int | None = None
+
+
+class Resolve(Request[TensorInfo]):
+    """The tensor that an expression names; with no expression, the call's main one."""
+
+    expression: str
+    at: int | None = None
+
+
+class GradientOf(Request[Shown]):
+    expression: str
+    at: int | None = None
+
+
+class Display(Request[list[Shown]]):
+    add: str = ""
+    remove: str | None = None  # A number or an expression; empty means all.
+
+
+class Assign(Request[Shown]):
+    statement: str
+    at: int | None = None
+
+
+class Dump(Request[str]):
+    expression: str
+    path: str
+    at: int | None = None
+
+
+class Save(Request[str]):
+    path: str
+
+
+class Stack(Request[list[Link]]):
+    at: int | None = None
+
+
+class Select(Request[Link]):
+    """Make another call the current one: so many levels up the stack, or the latest that matches."""
+
+    up: int = 0
+    pattern: str = ""
+
+
+class ListCalls(Request[CallRows]):
+    """Rows from `start`, or around the call `find`."""
+
+    start: int = 0
+    count: int = 200
+    find: int | None = None
+
+
+class Fold(Request[None]):
+    call: int | None
+    open: bool
+
+
+class Filter(Request[None]):
+    text: str
+
+
+class Describe(Request[CallDetail]):
+    at: int | None = None
+
+
+class ReadSource(Request[SourceText]):
+    at: int | None = None
+    definition: bool = False
+    around: int = 40
+
+
+class Inspect(Request[TensorInfo]):
+    handle: int
+
+
+class ReadHistogram(Request[Histogram]):
+    handle: int
+    bins: int
+
+
+class ReadWindow(Request[Window]):
+    handle: int
+    corner: list[int]
+    row_axis: int | None
+    column_axis: int | None
+    rows: int
+    columns: int
+
+
+class Locate(Request[list[int]]):
+    handle: int
+    what: Literal["min", "max", "nan"]
+
+
+class ReadPicture(Request[Picture]):
+    """`width` and `height` are in character cells. `channel` zooms to one tile."""
+
+    handle: int
+    width: int
+    height: int
+    axes: Axes | None = None
+    index: list[int] = []
+    page: int = 0
+    by_energy: bool = False
+    channel: int | None = None
+    rgb: bool = True
+    only: list[int] = []  # Show just these channels, to match another picture.
+
+
+class ReadGraph(Request[GraphRows]):
+    """The graph behind one tensor, or the whole step's. With no `start`, the rows around the call."""
+
+    handle: int | None = None
+    at: int | None = None
+    start: int | None = 0
+    count: int = 200
+    depth: int | None = None  # Modules this deep are folded.
+    toggled: list[int] = []  # Calls whose folding is the other way round.
+
+
+class ExportGraph(Request[str]):
+    path: str
+    handle: int | None = None
+
+
+class ReadGradients(Request[GradientFlow]):
+    start: int = 0
+    count: int = 200
+    sort: Literal["depth", "norm", "ratio", "name"] = "depth"
+    activations: bool = False  # Whether the table lists activations or parameters.
+
+
+class ReadOrigin(Request[Origin]):
+    handle: int
+
+
+class ReadFindings(Request[list[Finding]]):
+    pass
+
+
+class Complete(Request[list[str]]):
+    prefix: str
+    modules: bool
+    at: int | None = None
+
+
+class ReadComparison(Request[Comparison]):
+    pass
+
+
+class ReadPair(Request[list[TensorInfo]]):
+    """One pair's tensor in each run, and their difference."""
+
+    index: int
+
+
+REQUESTS: dict[str, type[Request[Any]]] = {request.__name__: request for request in Request.__subclasses__()}

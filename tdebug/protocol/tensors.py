@@ -1,0 +1,139 @@
+"""What the program tells the front end about one tensor. Every record is small enough for a screen."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+Number = int | float
+
+
+class Layout(Struct, gc=False, array_like=True):
+    """Where a tensor's elements lie. `stride` is None for sparse, nested and other unstrided tensors."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    stride: tuple[int, ...] | None
+    offset: int
+    itemsize: int
+    requires_grad: bool
+    kind: str = ""  # Empty for an ordinary tensor; else "sparse_coo", "nested", "local shard of ..." and so on.
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def floating(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @property
+    def contiguous(self) -> bool:
+        return self.packed(range(len(self.shape) - 1, -1, -1))
+
+    @property
+    def channels_last(self) -> bool:
+        rank = len(self.shape)
+        return rank in (4, 5) and not self.contiguous and self.packed([1, *range(rank - 1, 1, -1), 0])
+
+    def packed(self, fastest_first: range | list[int]) -> bool:
+        """Whether the elements fill their span, with the axes nested in this order."""
+        if self.stride is None:
+            return False
+        expected = 1
+        for axis in fastest_first:
+            if self.shape[axis] != 1 and self.stride[axis] != expected:
+                return self.numel == 0
+            expected *= self.shape[axis]
+        return True
+
+
+class Stats(Struct, gc=False):
+    """`min`, `max`, `mean`, `std` (sample) and `norm` are over the finite elements, and None if there are too few."""
+
+    min: Number | None = None
+    max: Number | None = None
+    mean: float | None = None
+    std: float | None = None
+    norm: float | None = None
+    zeros: int = 0
+    nan: int = 0
+    inf: int = 0
+    note: str = ""  # What the figures are of, when it is not simply the elements.
+
+    @property
+    def finite(self) -> bool:
+        return not (self.nan or self.inf)
+
+
+Role = Literal["in", "out", "param", "buffer", "grad", "expr"]
+
+
+class TensorInfo(Struct, kw_only=True):
+    handle: int
+    name: str
+    role: Role
+    layout: Layout
+    stats: Stats | None
+    missing: str = ""  # Why the elements cannot be read, if they cannot.
+    grad_fn: str = ""
+    relation: str = ""  # For an output: a view of its input, a new tensor, or written in place.
+    shares: list[str] = []
+    notes: list[str] = []
+    gradient: int | None = None  # The handle of its gradient.
+    hint: str = ""  # What its axes probably mean: "image", "kernel" or "signal".
+
+
+class Histogram(Struct):
+    """Bins of equal width over the finite elements, or, with `values`, a count for each commonest value."""
+
+    low: float
+    high: float
+    counts: list[int]
+    values: list[int] = []
+    others: int = 0
+    subnormal: int = 0  # Nonzero elements below the dtype's smallest normal number.
+    smallest: float | None = None  # The least nonzero magnitude.
+    limits: tuple[float, float] | None = None  # The dtype's smallest normal and largest number, if it is narrow.
+
+
+class Window(Struct):
+    """A rectangle of elements, already written out, whose first one is at `corner`."""
+
+    corner: list[int]
+    row_axis: int | None
+    column_axis: int | None
+    cells: list[list[str]]
+
+
+class Tile(Struct):
+    """One panel of a picture. A line has two rows, its lows and highs; an RGB picture has three tiles."""
+
+    channel: int | None
+    rows: list[list[float]]
+    dead: bool = False
+    sources: list[list[int]] = []  # When zoomed: which element of the plane each pixel shows, counted row by row.
+
+
+class Axes(Struct, frozen=True):
+    tile: int | None = None
+    row: int | None = None
+    column: int | None = None
+
+
+class Picture(Struct, kw_only=True):
+    style: Literal["heat", "line", "rgb"]
+    axes: Axes
+    index: list[int]
+    shape: tuple[int, ...]
+    tiles: list[Tile]
+    across: int  # Tiles in a row.
+    size: tuple[int, int]  # A tile's width and height in pixels, as it should be drawn.
+    low: float
+    high: float
+    order: list[int] = []  # The channels on this page.
+    page: int = 0
+    pages: int = 1
+    dead: int = 0
+    reduced: bool = False

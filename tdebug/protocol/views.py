@@ -1,0 +1,242 @@
+"""What the program tells the front end about the run."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tdebug.protocol.options import LoadOptions, Question
+from tdebug.protocol.tensors import TensorInfo
+
+Phase = Literal["forward", "backward", "done"]
+When = Literal["before", "after"]
+Reason = Literal["step", "breakpoint", "fault", "interrupt", "end", "exit"]
+Severity = Literal["error", "warning", "note"]
+
+FINDING_KINDS = (
+    "nonfinite-forward", "nonfinite-backward", "exception", "no-gradient", "unregistered-module", "unused-module",
+    "dead-units", "vanishing-gradient", "exploding-gradient", "silent-broadcast", "batch-mixing", "double-softmax",
+    "degenerate-softmax", "dropout-in-eval", "export-branch", "export-argument",
+)  # fmt: skip
+
+
+class Finding(Struct, kw_only=True):
+    """Something wrong: where it began, why, and a likely fix."""
+
+    kind: str
+    severity: Severity
+    module: str | None
+    file: str | None
+    line: int | None
+    message: str
+    hint: str = ""
+    root: str | None = None
+    call: int | None = None
+    op: str | None = None
+    step: int = 0
+    rank: int | None = None
+    source: str = ""
+    details: list[str] = []
+    consequences: list["Finding"] = []
+
+
+class Shown(Struct, kw_only=True):
+    """The result of an expression."""
+
+    expression: str
+    text: str = ""
+    tensor: TensorInfo | None = None
+    plain: bool = False  # Whether `value` holds the result as JSON data.
+    value: Any = None
+    error: str = ""
+    notes: list[str] = []
+
+
+class Stop(Struct, kw_only=True):
+    reason: Reason
+    phase: Phase
+    when: When = "after"
+    module: str | None = None
+    root: str | None = None
+    call: int | None = None
+    step: int = 0
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    op: str | None = None
+    rank: int | None = None
+    history: bool = False
+    breakpoint: int | None = None
+    finding: Finding | None = None
+    status: int | None = None  # The program's exit status, with reason "exit".
+    message: str = ""
+    outputs: list[TensorInfo] = []
+    displays: list[Shown] = []
+
+
+class Breakpoint(Struct, kw_only=True):
+    number: int = 0
+    pattern: str
+    when: When = "after"
+    phase: Phase = "forward"
+    condition: str = ""
+    temporary: bool = False
+    enabled: bool = True
+    ignore: int = 0
+    hits: int = 0
+    note: str = ""
+
+
+class Point(Struct, array_like=True):
+    """The extremes of a figure over a run of training steps."""
+
+    step: int
+    low: float
+    high: float
+    last: float
+
+
+Kind = Literal["model", "run", "saved", "diff"]
+
+
+class Status(Struct, kw_only=True):
+    """Sent whenever it changes. `serial` goes up at each stop, `revision` whenever the panes may be out of date."""
+
+    state: Literal["loading", "running", "paused", "refused", "exited"] = "loading"
+    kind: Kind = "model"
+    serial: int = 0
+    revision: int = 0
+    target: str = ""
+    activity: str = "starting Python"
+    model: str = ""
+    rank: int | None = None
+    step: int = 0
+    stop: Stop | None = None
+    notes: list[str] = []
+    guesses: list[str] = []
+    breakpoints: list[Breakpoint] = []
+    question: Question | None = None
+    options: LoadOptions | None = None
+    losses: list[Point] = []
+    gradient_norms: list[Point] = []
+
+
+class CallRow(Struct, kw_only=True):
+    call: int | None  # None for a module that has not been reached.
+    depth: int
+    label: str
+    type: str = ""
+    kind: str = "module"
+    pattern: str = ""  # What a breakpoint on this row would be set on.
+    shape: tuple[int, ...] | None = None
+    std: float | None = None
+    grad: float | None = None
+    fold: Literal["", "open", "closed"] = ""
+    nonfinite: bool = False
+    severity: Severity | None = None
+    edited: bool = False
+    breakpoint: bool = False
+
+
+class CallRows(Struct):
+    start: int
+    total: int
+    rows: list[CallRow]
+    found: int | None = None  # The row of the call that was asked for.
+    dropped: int = 0
+
+
+class CallDetail(Struct, kw_only=True):
+    call: int
+    title: str
+    settings: str = ""
+    tensors: list[TensorInfo] = []
+    others: list[str] = []  # Arguments and results that are not tensors.
+    notes: list[str] = []
+
+
+class SourceText(Struct):
+    file: str
+    line: int
+    first: int
+    lines: list[str]
+
+
+class GraphRow(Struct, kw_only=True):
+    lanes: str
+    label: str
+    module: str = ""
+    shape: tuple[int, ...] | None = None
+    leaves: list[str] = []  # Parameters that it reads, and inputs whose lane was over the cap.
+    call: int | None = None
+    folded: int = 0
+    grad: float | None = None
+    nonfinite: bool = False
+    current: bool = False
+
+
+class GraphRows(Struct):
+    start: int
+    total: int
+    rows: list[GraphRow]
+    found: int | None = None
+
+
+class GradientRow(Struct, kw_only=True):
+    name: str
+    call: int | None
+    state: Literal["ok", "zero", "none", "frozen", "nonfinite", "unknown"]
+    norm: float | None = None
+    ratio: float | None = None  # The gradient's norm over the weight's.
+
+
+class GradientFlow(Struct):
+    """`activations` and `parameters` are norms in order of depth, thinned for plotting; `rows` is part of the table."""
+
+    scalar: str
+    activations: list[float]
+    parameters: list[float]
+    start: int
+    total: int
+    rows: list[GradientRow]
+
+
+class Link(Struct, kw_only=True):
+    """A call, as one line of a stack or of a tensor's history."""
+
+    call: int | None
+    label: str
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    current: bool = False
+
+
+class Origin(Struct):
+    producer: Link
+    operands: list[tuple[TensorInfo, Link]]
+    consumers: list[Link]
+
+
+class Pair(Struct, kw_only=True):
+    """One call in two runs. `module` or `other` is None where the call has no partner."""
+
+    module: str | None
+    other: str | None
+    phase: Phase = "forward"
+    type: str = ""
+    tensor: str = ""
+    max_abs: float | None = None
+    relative: float | None = None
+    inherited: float | None = None  # The relative error that came in with the call's inputs.
+    tolerance: float | None = None
+    verdict: Literal["same", "rounding", "inherited", "diverges", "unpaired", "unknown"] = "same"
+    note: str = ""
+    file: str | None = None
+    line: int | None = None
+
+
+class Comparison(Struct):
+    first_divergence: Pair | None
+    calls: list[Pair]
+    notes: list[str]

@@ -1,0 +1,254 @@
+"""The recording itself. All of it is plain data, so a saved file can stand in for a live program."""
+
+import itertools
+import linecache
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tdebug.protocol.views import Phase, When
+from tdebug.recording.structure import leaves, values_in
+from tdebug.recording.values import Edge, Store, Value
+
+CALL_LIMIT = 1_000_000
+
+
+class ModuleInfo(Struct, kw_only=True, omit_defaults=True):
+    path: str
+    root: str  # The class of the outermost module that holds it.
+    classes: tuple[str, ...]  # Its own class first, then its bases.
+    builtin: bool = False  # Whether torch wrote its `forward`.
+    callable: bool = True  # False for a container such as ModuleList.
+    registered: bool = True
+    arguments: tuple[str, ...] = ()  # The names of `forward`'s positional parameters.
+    file: str = ""  # Where `forward` is defined.
+    line: int = 0
+    settings: str = ""
+
+
+class Call(Struct, kw_only=True, omit_defaults=True):
+    """A module call, a tensor op, or an ATen call inside an op. Arguments and results are frozen structures."""
+
+    id: int
+    kind: Literal["module", "op", "aten"]
+    name: str  # A module's path or an op's name.
+    module: ModuleInfo | None  # For an op, the module whose call it is in.
+    parent: int | None
+    depth: int
+    step: int
+    file: str | None  # The user's line that made the call.
+    line: int | None
+    args: Any = ()
+    kwargs: Any = None
+    received: Any = None  # The positional arguments after the user's pre-hooks, if those changed them.
+    result: Any = None
+    state: Any = None  # A module's own parameters and buffers by name, as the call found them.
+    children: list[int] | None = None
+    done: bool = False
+    leaf: bool = True
+    training: bool = False
+    grad_enabled: bool = True
+    autocast: bool = False
+    thread: int = 0
+    error: str = ""
+    edited: bool = False
+    opaque: bool = False  # Only its inputs and outputs were recorded.
+    repeat: int | None = None  # The call that repeated this one, to record inside it.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        if self.kind != "module" or self.module is None:
+            return self.name
+        return self.name or self.module.classes[0]
+
+    @property
+    def path(self) -> str:
+        """The path of its module; empty for the root and outside any module."""
+        return self.module.path if self.module else ""
+
+    def named_arguments(self) -> list[tuple[str, Any]]:
+        names = self.module.arguments if self.kind == "module" and self.module else ()
+        named = [(names[n] if n < len(names) else f"args[{n}]", part) for n, part in enumerate(self.args)]
+        return [leaf for name, part in [*named, *(self.kwargs or {}).items()] for leaf in leaves(part, name)]
+
+    def inputs(self) -> list[Value]:
+        return values_in((self.args, self.kwargs))
+
+    def outputs(self) -> list[Value]:
+        return values_in(self.result)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes += (text,)
+
+
+class Projection(Struct, frozen=True, array_like=True):
+    """How to cut a view's gradient out of its base's."""
+
+    base_stride: tuple[int, ...]
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+class Use(Struct, array_like=True, gc=False):
+    """One of a node's outputs, going into a slot of another node."""
+
+    output: int
+    node: int
+    slot: int
+    projection: Projection | None = None
+
+
+class Flow(Struct, array_like=True):
+    """The gradients that reached a node in one pass, and those that it sent on. A slot with none holds None."""
+
+    arrived: list[Any]
+    sent: list[Any] = []
+
+
+class Node(Struct, kw_only=True, omit_defaults=True):
+    id: int  # A node's inputs have lower ids.
+    name: str
+    call: int | None
+    inputs: list[Edge | None] = []
+    uses: list[Use] = []
+    shape: tuple[int, ...] | None = None
+    leaf: Any = None  # The Value whose gradient it accumulates.
+    opaque: bool = False  # What lies behind it was not recorded.
+    flows: dict[int, Flow] = {}
+
+
+class Pass(Struct, kw_only=True, omit_defaults=True):
+    """One backward pass."""
+
+    id: int
+    label: str
+    seeds: list[tuple[Edge, Any]] = []
+    loss: Any = None
+    aside: bool = False  # Asked for by `backward EXPR`; no part of the run.
+    guessed: bool = False  # The seeds are random, as no loss was given.
+    done: bool = False
+    file: str | None = None
+    line: int | None = None
+
+
+class Event(Struct, array_like=True, gc=False):
+    """A place where the program could stop."""
+
+    call: int
+    phase: Phase
+    when: When
+    node: int | None = None
+    starts_line: bool = False
+
+
+class Failure(Struct, kw_only=True, omit_defaults=True):
+    """An exception that nothing caught."""
+
+    type: str
+    message: str
+    call: int | None = None  # The innermost call that it left.
+    node: int | None = None  # In backward, the node that raised.
+    file: str | None = None
+    line: int | None = None
+    traceback: str = ""
+
+
+class Model(Struct, kw_only=True):
+    """A root module's parts, in the order of their definition."""
+
+    name: str
+    modules: list[ModuleInfo]
+    parameters: dict[str, Any]
+
+
+class Recording:
+    def __init__(self, budget: int, first_call: int = 0) -> None:
+        self.store = Store(budget)
+        self.calls: dict[int, Call] = {}
+        self.top: list[int] = []
+        self.nodes: dict[int, Node] = {}
+        self.events: list[Event] = []
+        self.passes: list[Pass] = []
+        self.models: list[Model] = []
+        self.failure: Failure | None = None
+        self.guessed_inputs = False
+        self.next_call = first_call
+        self.dropped = 0
+        self.reshaped = 0  # Goes up when calls are added or removed anywhere but at the end.
+        self.aside: Pass | None = None  # While set, its gradients are shown in place of the run's.
+        self.sums: dict[Any, Value] = {}
+        self.sources: dict[str, list[str]] = {}
+
+    def add(self, call: Call) -> None:
+        self.calls[call.id] = call
+        self.next_call = call.id + 1
+        if call.parent is None:
+            self.top.append(call.id)
+            return
+        parent = self.calls[call.parent]
+        if parent.children is None:
+            parent.children = [call.id]
+        else:
+            parent.children.append(call.id)
+        if call.kind == "module":
+            parent.leaf = False
+
+    def retract(self, call: Call) -> None:
+        """Take back a call that turned out to be no tensor op."""
+        del self.calls[call.id]
+        siblings = self.top if call.parent is None else self.calls[call.parent].children or []
+        if siblings[-1] == call.id:
+            siblings.pop()
+        else:
+            siblings.remove(call.id)
+        if self.next_call == call.id + 1:
+            self.next_call = call.id
+
+    def get(self, call: int | None) -> Call | None:
+        return None if call is None else self.calls.get(call)
+
+    def children(self, call: Call) -> list[Call]:
+        return [self.calls[child] for child in call.children or ()]
+
+    def stack(self, call: Call | None) -> Iterator[Call]:
+        """The call and those around it, innermost first."""
+        while call is not None:
+            yield call
+            call = self.get(call.parent)
+
+    def module_call(self, call: Call | None) -> Call | None:
+        return next((outer for outer in self.stack(call) if outer.kind == "module"), None)
+
+    def within(self, call: int | None, outer: Call) -> bool:
+        inner = self.get(call)
+        while inner is not None and inner.depth > outer.depth:
+            inner = self.get(inner.parent)
+        return inner is outer
+
+    def source_lines(self, file: str | None) -> list[str]:
+        if file and file not in self.sources:
+            self.sources[file] = [line.rstrip("\r\n") for line in linecache.getlines(file)]
+        return self.sources.get(file or "", [])
+
+    def source(self, file: str | None, line: int | None) -> str:
+        lines = self.source_lines(file)
+        return lines[line - 1].strip() if line and 0 < line <= len(lines) else ""
+
+    def drop_oldest(self) -> None:
+        """Forget a tenth of the calls, sparing those that still have calls inside them."""
+        oldest = list(itertools.islice(self.calls.values(), len(self.calls) // 10))
+        for call in reversed(oldest):
+            if call.children:
+                call.children = [child for child in call.children if child in self.calls]
+            if call.done and not call.children:
+                del self.calls[call.id]
+                self.dropped += 1
+        self.top = [call for call in self.top if call in self.calls]
+        self.events[:] = [event for event in self.events if event.call in self.calls]
+        self.nodes = {number: node for number, node in self.nodes.items() if node.call in self.calls or node.leaf}
+        self.sums.clear()
+        self.reshaped += 1

@@ -1,0 +1,203 @@
+"""Every use of torch's private names, so that a new torch release has one file to check."""
+
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+_frames = _C._dynamo.eval_frame
+
+current_frame = sys._getframe
+set_eval_frame: Callable[[Any], Any] = _frames.set_eval_frame
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = _C._current_autograd_node
+is_tracing: Callable[[], bool] = _C._is_tracing
+is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+active_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
+
+# Read through these, never by attribute: `spectral_norm`'s `.weight` changes its buffers when it is read.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+
+_HOOK_KINDS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+}
+MODULE_CALL = nn.Module._call_impl.__code__
+
+
+class Quiet:
+    """Hides tensor work from autograd, autocast, the compiler and every mode, the user's and ours."""
+
+    __slots__ = ("_callback", "_guards", "_modes", "grad_enabled")
+
+    def __enter__(self) -> "Quiet":
+        self._callback = set_eval_frame(None)
+        self.grad_enabled: bool = _C.is_grad_enabled()
+        self._guards = _C.DisableTorchFunction(), _C._DisableAutocast()
+        self._guards[0].__enter__()
+        self._guards[1].__enter__()
+        _C._set_grad_enabled(False)
+        self._modes: Any = _disable_current_modes() if _C._len_torch_dispatch_stack() else None
+        if self._modes:
+            self._modes.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._modes:
+            self._modes.__exit__(None, None, None)
+        _C._set_grad_enabled(self.grad_enabled)
+        self._guards[1].__exit__(None, None, None)
+        self._guards[0].__exit__(None, None, None)
+        set_eval_frame(self._callback)
+
+
+def never_compile(*functions: Any) -> None:
+    """Keep the compiler from treating our hooks as frames to compile after a graph break."""
+    for function in functions:
+        if hasattr(_frames, "set_code_exec_strategy"):
+            actions = _frames._FrameAction
+            strategy = _frames._FrameExecStrategy(actions.SKIP, actions.SKIP)
+            _frames.set_code_exec_strategy(function.__code__, strategy)
+        else:
+            _frames.skip_code(function.__code__)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def local_shard(tensor: Tensor) -> Tensor | None:
+    """A DTensor's own part. Any other read of one may start a collective."""
+    return tensor.__dict__.get("_local_tensor")
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def user_hooks(module: nn.Module) -> list[tuple[str, Any]]:
+    state = module.__dict__
+    if not (state["_forward_pre_hooks"] or state["_forward_hooks"] or has_backward_hooks(module)):
+        return []
+    return [(kind, hook) for name, kind in _HOOK_KINDS.items() for hook in state[name].values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def append_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Callable[[], None]:
+    """Add a hook after the user's own, and return its remover. Unlike the public way, ScriptModules allow it."""
+    return nn.Module.register_forward_hook(module, hook, with_kwargs=True, always_call=True).remove
+
+
+def add_global_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> Callable[[], None]:
+    registry = nn.modules.module
+    first = registry.register_module_forward_pre_hook(before)
+    second = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+
+    def remove() -> None:
+        first.remove()
+        second.remove()
+        registry._global_forward_hooks_with_kwargs.pop(second.id, None)  # The handle forgets this one.
+
+    return remove
+
+
+def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
+    """The global pre-hook is not given the keyword arguments, but its caller has them."""
+    keywords: dict[str, Any] = hook_caller.f_locals["kwargs"]
+    return keywords
+
+
+def is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is MODULE_CALL
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Send every `backward()` and `autograd.grad` through `wrapper(original, ...)`; return the undoing."""
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    never_compile(run_backward)
+    autograd._engine_run_backward = run_backward
+    return lambda: setattr(autograd, "_engine_run_backward", original)
+
+
+def swap_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
+    """Replace this thread's stack of function modes, and return the old one, bottom first."""
+    old = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+    return old
+
+
+def place_mode(mode: TorchFunctionMode, present: bool) -> None:
+    """Put a mode under the user's own, or take it out from there, so that their `with` blocks pop the right one."""
+    stack = [other for other in swap_modes([]) if other is not mode]
+    if present:  # A default device insists on being at the very bottom.
+        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
+    swap_modes(stack)
+
+
+def an_optimizer_exists() -> bool:
+    """Building an optimizer marks its class's `step`."""
+    classes: list[type] = [torch.optim.Optimizer]
+    for found in classes:
+        classes.extend(found.__subclasses__())
+    return any(getattr(found.step, "hooked", False) for found in classes)  # type: ignore[attr-defined]
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def lengthen_collective_timeouts(timeout: Any) -> None:
+    """Give every process group made from now on this timeout, so that a paused rank does not fail its peers."""
+    if not torch.distributed.is_available():
+        return
+    c10d: Any = torch.distributed.distributed_c10d
+    original = c10d._new_process_group_helper
+
+    def patient(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "timeout": timeout})
+
+    c10d._new_process_group_helper = patient
+
+
+def output_shape(node: Any) -> tuple[int, ...] | None:
+    """The shape of the first forward output of an autograd node."""
+    outputs = node._input_metadata
+    if not outputs or outputs[0].is_nested_tensor:
+        return None
+    return tuple(size if isinstance(size, int) else -1 for size in outputs[0].shape)

@@ -1,0 +1,130 @@
+"""Figures over a whole tensor, worked out in float64 a chunk at a time, on the tensor's own device."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.tensors import Histogram, Number, Stats
+from tdebug.tensors.layout import as_real, chunks
+
+_REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+COUNTED_VALUES = 12
+DISTINCT_LIMIT = 100_000
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The cheapest test for NaN and Inf, which both propagate. It does not wait for a GPU."""
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    low, high = torch.aminmax(tensor if tensor.dtype in _REDUCIBLE else as_real(tensor))
+    return low, high
+
+
+def summarize(tensor: Tensor, note: str = "") -> Stats:
+    stats = Stats(note=note or ("magnitudes" if tensor.is_complex() else ""))
+    count, mean, spread = 0, 0.0, 0.0  # `spread` is the root of the summed squared deviations, which cannot overflow.
+    for chunk in chunks(tensor):
+        values = as_real(chunk).reshape(-1)
+        low: Number
+        high: Number
+        low, high = (float(end) for end in torch.aminmax(values))
+        if not (math.isfinite(low) and math.isfinite(high)):
+            stats.nan += int(values.isnan().sum())
+            stats.inf += int(values.isinf().sum())
+            values = values[values.isfinite()]
+            if not values.numel():
+                continue
+            low, high = (float(end) for end in torch.aminmax(values))
+        if chunk.dtype == torch.int64:  # Float64 rounds these above 2**53.
+            low, high = (int(end) for end in torch.aminmax(chunk))
+        elif not (chunk.is_floating_point() or chunk.is_complex()):
+            low, high = int(low), int(high)
+        size = values.numel()
+        if low <= 0 <= high:
+            stats.zeros += size - int(torch.count_nonzero(values))
+        stats.min = low if stats.min is None else min(stats.min, low)
+        stats.max = high if stats.max is None else max(stats.max, high)
+        part_mean, part_spread = (float(low), 0.0) if low == high else _moments(values, max(-low, high))
+        total = count + size
+        spread = math.hypot(spread, part_spread, (part_mean - mean) * math.sqrt(count * size / total))
+        mean = part_mean if part_mean == mean else mean * (count / total) + part_mean * (size / total)
+        count = total
+    if count:
+        stats.mean, stats.norm = mean, math.hypot(spread, mean * math.sqrt(count))
+        stats.std = spread / math.sqrt(count - 1) if count > 1 else None
+    return stats
+
+
+def _moments(values: Tensor, largest: float) -> tuple[float, float]:
+    scale = 1.0 if 1e-100 < largest < 1e100 else largest
+    if scale != 1.0:
+        values = values / scale
+    mean = float(values.mean())
+    centred = values - mean
+    return mean * scale, math.sqrt(float(torch.dot(centred, centred))) * scale
+
+
+def histogram(tensor: Tensor, stats: Stats, bins: int) -> Histogram:
+    if stats.min is None or stats.max is None:
+        raise Refusal("it has no finite elements")
+    low, high = float(stats.min), float(stats.max)
+    if not (tensor.is_floating_point() or tensor.is_complex()) and (counted := _value_counts(tensor)):
+        common = sorted(counted.most_common(COUNTED_VALUES))
+        counts = [count for _, count in common]
+        return Histogram(low, high, counts, [value for value, _ in common], tensor.numel() - sum(counts))
+    result = Histogram(low, high, [])
+    if tensor.is_floating_point() and tensor.dtype.itemsize <= 2:
+        result.limits = torch.finfo(tensor.dtype).tiny, torch.finfo(tensor.dtype).max
+    bins = max(1, min(bins, 1000)) if high > low else 1
+    totals = torch.zeros(bins, dtype=torch.int64)
+    scale = max(-low, high) or 1.0
+    for chunk in chunks(tensor):
+        values = as_real(chunk).reshape(-1)
+        if not stats.finite:
+            values = values[values.isfinite()]
+        places = (values / scale - low / scale) * (bins / ((high / scale - low / scale) or 1.0))
+        totals += torch.bincount(places.long().clamp_(0, bins - 1), minlength=bins).cpu()
+        if result.limits and (sizes := values[values != 0].abs()).numel():
+            result.subnormal += int((sizes < result.limits[0]).sum())
+            result.smallest = min(float(sizes.min()), result.smallest or math.inf)
+    result.counts = totals.tolist()
+    return result
+
+
+def _value_counts(tensor: Tensor) -> Counter[int] | None:
+    counted: Counter[int] = Counter()
+    for chunk in chunks(tensor):
+        values, counts = torch.unique(chunk if chunk.dtype == torch.uint64 else chunk.long(), return_counts=True)
+        counted.update(dict(zip(values.tolist(), counts.tolist())))
+        if len(counted) > DISTINCT_LIMIT:
+            return None
+    return counted
+
+
+def locate(tensor: Tensor, stats: Stats, what: str) -> list[int]:
+    """The index of the first minimum, maximum or NaN; with no NaN, "nan" finds the first Inf."""
+    wanted = stats.min if what == "min" else stats.max
+    passed = 0
+    for chunk in chunks(tensor):
+        values = (chunk if chunk.dtype == torch.int64 else as_real(chunk)).reshape(-1)
+        if what == "nan":
+            hits = values.isnan() if stats.nan else values.isinf()
+        elif wanted is not None:
+            hits = values == wanted
+        else:
+            break
+        if hits.any():
+            return unravel(passed + int(hits.byte().argmax()), tuple(tensor.shape))
+        passed += values.numel()
+    raise Refusal("it has no NaN or Inf" if what == "nan" else "it has no finite elements")
+
+
+def unravel(position: int, shape: tuple[int, ...]) -> list[int]:
+    index = []
+    for size in reversed(shape):
+        position, place = divmod(position, size)
+        index.append(place)
+    return index[::-1]
