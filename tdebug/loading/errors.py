@@ -5,7 +5,9 @@ import difflib
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from inspect import Parameter
+from typing import Any
 
 from tdebug.loading.user_modules import is_user_file
 from tdebug.protocol.options import Refusal
@@ -13,6 +15,13 @@ from tdebug.protocol.options import Refusal
 
 class Unavailable(ImportError):
     """A name was used whose definition had failed. The message says how and where it failed."""
+
+
+class MissingArguments(Exception):
+    def __init__(self, builder: Callable[..., Any], missing: dict[str, Parameter]) -> None:
+        super().__init__(some(missing))
+        self.builder = builder
+        self.missing = missing  # by the name that -a takes, such as `config.depth`
 
 
 def short_path(file: str | os.PathLike[str]) -> str:

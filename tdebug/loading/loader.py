@@ -1,61 +1,147 @@
 """From options to a model that is ready to run."""
 
-import importlib.util
+import ast
+import inspect
+import itertools
+import linecache
 import random
-import sys
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
+from torch import nn
 
-from tdebug.loading.errors import existing_file, user_code
-from tdebug.loading.specs import float_dtype, generate, parse_spec
+from tdebug.loading import values
+from tdebug.loading.completing import Completer
+from tdebug.loading.errors import describe, headline, user_code
+from tdebug.loading.examples import examples_of
+from tdebug.loading.hints import forward_of
+from tdebug.loading.importing import fresh_imports
+from tdebug.loading.inputs import InputMaker
+from tdebug.loading.specs import float_dtype
+from tdebug.loading.targets import Opened, open_target
+from tdebug.loading.user_modules import is_user_file
+from tdebug.loading.weights import load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
 
 
 @dataclass
 class Loaded:
-    model: Callable[..., Any]
+    model: Callable[..., Any]  # an nn.Module, or the plain function itself
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     loss_fn: Callable[[Any], Any] | None
-    namespace: dict[str, Any]
-    autocast: torch.dtype | None
-    file: str
+    namespace: dict[str, Any]  # the file's globals
+    autocast: torch.dtype | None  # for the caller to apply
+    file: str  # with `line`, the place that best stands for the model; "" and 0 if there is none
     line: int
-    notes: list[str]
+    notes: list[str]  # a line each on what was guessed, skipped or missing
     guessed_inputs: bool
 
 
 def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
-    name, _, expression = options.target.partition(":")
-    path = Path(existing_file(name))
-    torch.manual_seed(options.seed)
-    random.seed(options.seed)
-    numpy.random.seed(options.seed)
-    report(f"importing {path.name}")
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    if spec is None or spec.loader is None:
-        raise Refusal(f"{name} is not a Python file.")
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))
-    namespace = vars(module)
-    with user_code(f"Opening {options.target}"):
-        spec.loader.exec_module(module)
-        model = eval(expression or "model", namespace)
-        if isinstance(model, type):
-            model = eval(f"{expression}({', '.join(options.arguments)})", namespace)
-    example = namespace.get("example_inputs", ())
-    if options.inputs:
-        generator = torch.Generator().manual_seed(options.seed)
-        specs = [replace(s, bounds=(0, 2)) if s.needs_bounds else s for s in map(parse_spec, options.inputs)]
-        example = tuple(generate(s, torch.float32, generator) for s in specs)
-    kwargs = example if isinstance(example, dict) else {}
-    args = () if kwargs else example if isinstance(example, tuple) else (example,)
-    code = getattr(model, "forward", model).__code__
-    loss_fn = eval(f"lambda out: {options.loss}", namespace) if options.loss else namespace.get("loss_fn")
-    autocast = float_dtype("--autocast", options.autocast)
-    return Loaded(model, args, kwargs, loss_fn, namespace, autocast, code.co_filename, code.co_firstlineno, [], False)
+    """Build the model and its inputs, telling `report` what is being waited for.
+
+    Raises Refusal for whatever cannot be done, after which it may be called again with other options.
+    """
+    dtype, autocast = float_dtype("--dtype", options.dtype), float_dtype("--autocast", options.autocast)
+    device = _device(options.device)
+    notes: list[str] = []
+    _seed(options.seed)
+    with fresh_imports(options.target, notes):
+        opened = open_target(options, notes, report)
+        if opened.script:
+            opened.script.report()
+        _prepare(opened, options, notes, report)
+        model = opened.built.model
+        if isinstance(model, nn.Module) and (device or dtype):
+            with user_code("Applying --device and --dtype"):
+                model.to(device, dtype)
+        report("making the inputs")
+        maker = InputMaker(model, opened.namespace, options.seed, dtype, device, notes)
+        completer = Completer(maker, options)
+        own = examples_of(opened.built, opened.script, as_written=not (options.arguments or options.defines))
+        args, kwargs = maker.finish(completer.complete(itertools.chain(opened.examples, own)))
+        if not completer.guessed and _may_lack_a_package(opened):
+            error = maker.stand_in.run(args, kwargs).error
+            if isinstance(error, ImportError):
+                raise Refusal(f"The model cannot run: {describe(error)}")
+    file, line = _place(opened)
+    loss_fn, notes = _loss(opened, options.loss), list(dict.fromkeys(notes))
+    return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, completer.guessed)
+
+
+def _seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise Refusal(f"--seed {seed}: a seed is from 0 to {2**32 - 1}.")
+    torch.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+
+
+def _device(name: str | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the backend
+        raise Refusal(f"--device {name} cannot be used here: {headline(error)[:200]}") from error
+
+
+def _prepare(opened: Opened, options: LoadOptions, notes: list[str], report: Callable[[str], None]) -> None:
+    """Apply --weights, --train or --eval, and --setup, which may put another model in its place."""
+    built = opened.built
+    if not callable(built.model) or inspect.isclass(built.model):
+        what = built.model.__name__ if inspect.isclass(built.model) else f"of type {type(built.model).__name__}"
+        raise Refusal(f"The model of {options.target} is {what}, not an nn.Module or a function of tensors.")
+    if options.weights:
+        report(f"reading {options.weights}")
+        load_weights(built.model, options.weights, notes)
+    if options.mode and isinstance(built.model, nn.Module):
+        with user_code(f"--{options.mode}"):
+            built.model.train(options.mode == "train")
+    for code in options.setup:
+        names = opened.namespace
+        names.setdefault("torch", torch)
+        names["model"] = built.model
+        with user_code(f"--setup {code}"):
+            exec(compile(code, "<setup>", "exec"), names)
+        built.model = names["model"]
+
+
+def _may_lack_a_package(opened: Opened) -> bool:
+    script = opened.script
+    return script is not None and bool(script.unavailable(ast.Name(type(opened.built.model).__name__, ast.Load())))
+
+
+def _loss(opened: Opened, expression: str | None) -> Callable[[Any], Any] | None:
+    if expression is None:
+        # In a file not written for tdebug, `loss_fn` is a criterion that wants labels too.
+        if not (opened.script and opened.script.has_example):
+            return None
+        own = opened.namespace.get("loss_fn")
+        if reason := opened.script.explain("loss_fn"):
+            raise Refusal(f"loss_fn could not be defined: {reason}")
+        return own if callable(own) else None
+    with user_code(f"Reading --loss {expression}"):
+        code = compile(expression.strip(), "<loss>", "eval")
+    model = opened.built.model
+    return lambda out: eval(code, values.with_torch({"F": nn.functional, **opened.namespace}, model=model, out=out))
+
+
+def _place(opened: Opened) -> tuple[str, int]:
+    code = getattr(inspect.unwrap(forward_of(opened.built.model)), "__code__", None)
+    if code and is_user_file(code.co_filename):
+        return code.co_filename, _line_of_def(code.co_filename, code.co_firstlineno)
+    if opened.script and opened.built.line:
+        return str(opened.script.source.path), opened.built.line
+    return "", 0
+
+
+def _line_of_def(file: str, first: int) -> int:
+    """A function's code starts at its first decorator."""
+    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
+    return next((number for number, text in lines if re.search(r"\b(def|lambda)\b", text)), first)

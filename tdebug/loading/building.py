@@ -1,0 +1,231 @@
+"""Builds the model of a Python file, the way the file itself would where that is possible."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from tdebug.loading import asking, syntax, values
+from tdebug.loading.constructing import Constructor, parameters_of, required_of, takes_any_keyword
+from tdebug.loading.errors import MissingArguments, Unavailable, describe, did_you_mean, headline, some
+from tdebug.loading.finding import Site, Survey, is_builder, resolve
+from tdebug.loading.placeholders import reason_of
+from tdebug.loading.script import Scope, Script
+from tdebug.protocol.options import LoadOptions, Refusal
+
+_CONSTRUCT = "__tdebug_construct__"
+
+
+@dataclass
+class Built:
+    model: Any
+    line: int = 0  # of the statement that built it
+    # The file's own calls of the model, each with the statements that come before it.
+    uses: list[tuple[Scope, ast.Call]] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self, script: Script, file: str, options: LoadOptions) -> None:
+        self._script = script
+        self._file = file  # as typed, for the commands that are offered
+        self._options = options
+        self._arguments = values.pairs("-a", options.arguments)
+        self._constructor = Constructor(self._arguments, script.namespace)
+        self._survey = Survey(script)
+
+    def build(self, name: str) -> Built:
+        """Try each way of building the named model (or the file's main one) until one works."""
+        name = name or self._main_name()
+        first_failure: BaseException | None = None
+        for recipe in self._recipes(name):
+            known = len(self._script.failures)
+            try:
+                built = recipe()
+            except MissingArguments as missing:
+                detail = f"The file's own way failed: {describe(first_failure)}" if first_failure else ""
+                if isinstance(first_failure, NameError | Unavailable) and self._is_in_model(first_failure):
+                    break
+                raise asking.for_arguments(missing, self._script.source, self._options, detail) from None
+            except Refusal:
+                raise
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code; reported below or as a note
+                # An earlier statement that failed is the cause of a missing name.
+                earlier = self._script.failures[known:] if isinstance(error, NameError) else []
+                first_failure = first_failure or (earlier[0][1] if earlier else error)
+                continue
+            if first_failure and all(first_failure is not error for _, error in self._script.failures):
+                self._script.notes.append(f"The file's own way of building it failed: {headline(first_failure)}")
+            return built
+        assert first_failure is not None
+        raise self._failure(name, first_failure) from first_failure
+
+    def _main_name(self) -> str:
+        names = self._survey.candidates()
+        if len(names) > 1:
+            prompt = f"{self._file} has several models: {some(names, 20)}."
+            raise asking.choose(prompt, self._file, names, self._options)
+        if not names:
+            failures = "".join(f"\n{describe(error)}" for _, error in self._script.failures[:1])
+            raise Refusal(f"Found no nn.Module and no function of tensors in {self._file}.{failures}")
+        return names[0]
+
+    def _recipes(self, name: str) -> Iterator[Callable[[], Built]]:
+        script, survey = self._script, self._survey
+        code = values.parse_code(name)
+        if len(code) != 1 or not isinstance(code[0], ast.Expr):
+            raise Refusal(f"Cannot read {name!r}: after the colon comes a name or a Python expression.")
+        node = code[0].value
+        value = resolve(node, script.namespace)
+        if isinstance(node, ast.Name) and not is_builder(value) and (scope := survey.variable_scope(name)):
+            if value is None or scope is script.top:
+                yield from self._variable_recipes(scope, name)
+                return
+        if is_builder(value) or (inspect.isfunction(value) and (self._arguments or not parameters_of(value))):
+            yield from self._builder_recipes(value, node)
+            return
+        if isinstance(node, ast.Name) and (value is None or reason_of(value)):
+            raise self._unknown(name)
+        yield partial(self._from_expression, node)
+
+    def _variable_recipes(self, scope: Scope, name: str) -> Iterator[Callable[[], Built]]:
+        sites = [site for site in self._survey.sites if site.scope is scope and site.variable == name]
+        if self._arguments and not sites:
+            raise Refusal(f"-a has no constructor call to change: {name} is not built by one. Try --define.")
+        for site in sites:
+            self._amend(site.call, site.builder)
+        yield partial(self._from_variable, scope, name, sites[-1].call.lineno if sites else 0)
+        if len({site.builder for site in sites}) == 1 and not self._script.has_example:
+            yield partial(self._from_defaults, sites[0].builder, _callee(sites[0].call))
+
+    def _builder_recipes(self, builder: Any, node: ast.expr) -> Iterator[Callable[[], Built]]:
+        """The file's own calls (directly, or through a factory), then a factory with no arguments, then defaults."""
+        sites = self._survey.sites
+        direct = [site for site in sites if site.builder is builder]
+        factories = {site.scope.function for site in direct if self._is_factory(site.scope.function)}
+        own = [site for site in direct if site.scope.function not in factories]
+        own += [
+            s for s in sites if syntax.last_name(s.call.func) in factories and not self._is_factory(s.scope.function)
+        ]
+        inner = [s for s in direct if s.scope.function in factories and not self._required(s.scope.function)]
+        if self._arguments:
+            # A factory that does not take the argument may call a class that does.
+            inner += [site for site in sites if site.scope.function == getattr(builder, "__name__", "")]
+            inner.sort(key=lambda site: all(site.scope.function != syntax.last_name(s.call.func) for s in own))
+        usable = [site for site in own + inner if self._accepts(site.builder)]
+        yield from (partial(self._from_site, site) for site in usable[:3])
+        yield partial(self._from_defaults, builder, node)
+
+    def _is_factory(self, name: str) -> bool:
+        return is_builder(self._script.namespace.get(name))
+
+    def _required(self, name: str) -> list[str]:
+        return required_of(self._script.namespace[name])
+
+    def _accepts(self, builder: Any) -> bool:
+        return takes_any_keyword(builder) or all(n.partition(".")[0] in parameters_of(builder) for n in self._arguments)
+
+    def _from_site(self, site: Site) -> Built:
+        shown = textwrap.shorten(ast.unparse(site.call), 80, placeholder=" ...")
+        self._amend(site.call, site.builder)
+        namesakes = [s for s in self._survey.sites if s.scope is site.scope and s.variable == site.variable]
+        if site.variable and len(namesakes) == 1 and not site.step.guards:
+            built = self._from_variable(site.scope, site.variable, site.call.lineno)
+        else:
+            names = self._script.prepare(site.scope.before(site.step), site.call)
+            uses = self._uses(site.scope, site.variable if len(namesakes) == 1 else None, site.call)
+            built = Built(self._script.build(site.call, names), site.call.lineno, uses)
+        if not self._script.has_example:
+            changed = ", with your -a" if self._arguments else ""
+            self._script.notes.append(f"Built as on line {site.call.lineno}{changed}: {shown}")
+        return built
+
+    def _from_variable(self, scope: Scope, name: str, line: int) -> Built:
+        names = self._script.prepare(scope, ast.Name(name, ast.Load()))
+        if name not in names:
+            raise next((e for s, e in self._script.failures if name in syntax.binds(s)), NameError(name))
+        if reason := reason_of(names[name]):
+            raise Unavailable(reason)
+        assignments = [step.node.lineno for step in scope.own if name in syntax.binds(step.node)]
+        return Built(names[name], line or assignments[0], self._uses(scope, name))
+
+    def _from_defaults(self, builder: Any, node: ast.expr) -> Built:
+        self._script.namespace[_CONSTRUCT] = self._constructor
+        call = ast.Call(ast.Name(_CONSTRUCT, ast.Load()), [node], [])
+        names = self._script.prepare(self._script.top, call)
+        model = self._script.build(call, names, typed=True)
+        if parameters_of(builder):
+            configs = "".join(f" and {name}()" for name in dict.fromkeys(self._constructor.configs))
+            given = "your -a, its defaults" if self._arguments else "its defaults"
+            if configs or not self._arguments:
+                self._script.notes.append(f"Built {ast.unparse(node)} with {given}{configs}.")
+        return Built(model, getattr(getattr(builder, "__code__", None), "co_firstlineno", 0))
+
+    def _from_expression(self, node: ast.expr) -> Built:
+        if self._arguments and not isinstance(node, ast.Call):
+            raise Refusal(f"-a is for a class or a factory, and {ast.unparse(node)} is neither. Inputs take -i.")
+        if isinstance(node, ast.Call):
+            self._amend(node, resolve(node.func, self._script.namespace))
+        names = self._script.prepare(self._script.top, node)
+        model = self._script.build(node, values.with_torch(names), typed=True)
+        uses = [use for scope in self._survey.scopes for use in self._uses(scope, ast.unparse(node))]
+        return Built(model, uses=[] if isinstance(model, nn.Module) else uses)
+
+    def _amend(self, call: ast.Call, builder: Any) -> None:
+        """Route the call through the constructor, dropping what -a replaces so that it need not be computed."""
+        if not self._arguments or syntax.last_name(call.func) == _CONSTRUCT:
+            return
+        self._script.namespace[_CONSTRUCT] = self._constructor
+        names = list(parameters_of(builder)) if callable(builder) else []
+        replaced = [index for index, name in enumerate(names[: len(call.args)]) if name in self._arguments]
+        if replaced and len(call.args) <= len(names) and not any(isinstance(a, ast.Starred) for a in call.args):
+            call.keywords += [ast.keyword(n, value) for n, value in list(zip(names, call.args))[replaced[0] :]]
+            del call.args[replaced[0] :]
+        call.keywords = [keyword for keyword in call.keywords if keyword.arg not in self._arguments]
+        call.args.insert(0, call.func)
+        call.func = ast.copy_location(ast.Name(_CONSTRUCT, ast.Load()), call)
+
+    def _uses(self, scope: Scope, name: str | None, made: ast.Call | None = None) -> list[tuple[Scope, ast.Call]]:
+        return [
+            (scope.before(step), call)
+            for step in scope.own
+            if not isinstance(step.node, syntax.LOOPS)
+            for call in syntax.calls(step.node)
+            if call.func is made or (name and ast.unparse(call.func) in (name, f"{name}.forward"))
+        ]
+
+    def _is_in_model(self, error: BaseException) -> bool:
+        """Whether a constructor raised it, so that other arguments would not help."""
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code.co_name != "__init__":
+            trace = trace.tb_next
+        return trace is not None
+
+    def _unknown(self, name: str) -> Refusal:
+        if reason := self._script.explain(name):
+            return Refusal(f"{name} could not be defined: {reason}")
+        models = self._survey.candidates()
+        known = [*self._script.slicer.definitions, *models]
+        prompt = f"{self._file} has nothing called {name}.{did_you_mean(name, known)}"
+        return asking.choose(prompt, self._file, models, self._options) if models else Refusal(prompt)
+
+    def _failure(self, name: str, error: BaseException) -> Refusal:
+        message = f"Building {name} failed: {describe(error)}"
+        if isinstance(error, NameError) and error.name:
+            if reason := self._script.explain(error.name):
+                message += f"\n{error.name} has no value because of {reason}"
+            if error.name in syntax.binds(self._script.source.tree) or self._survey.variable_scope(error.name):
+                return asking.for_global(error.name, self._script.source, self._options, message)
+            stars = [e for s, e in self._script.failures if isinstance(s, ast.ImportFrom) and not syntax.binds(s)]
+            message += f"\nIt may come from this import: {describe(stars[0])}" if stars else ""
+        elif "Placeholder" in str(error):
+            message += "".join(f"\n{reason}" for reason in self._script.unavailable(self._script.source.tree))
+        return Refusal(message)
+
+
+def _callee(call: ast.Call) -> ast.expr:
+    return call.args[0] if syntax.last_name(call.func) == _CONSTRUCT else call.func

@@ -1,0 +1,112 @@
+"""Settles the model's inputs: those given, then its own examples, then guesses."""
+
+from collections.abc import Iterable
+from inspect import Parameter
+
+import torch
+from torch import nn
+
+from tdebug.loading import asking, hints
+from tdebug.loading.errors import describe, did_you_mean, some
+from tdebug.loading.examples import Example
+from tdebug.loading.inputs import InputMaker, Inputs
+from tdebug.loading.probing import Guess, probe
+from tdebug.loading.specs import parse_shape
+from tdebug.protocol.options import Blank, LoadOptions, Refusal
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Completer:
+    def __init__(self, maker: InputMaker, options: LoadOptions) -> None:
+        self._maker = maker
+        self._options = options
+        self._name = getattr(maker.model, "__name__", type(maker.model).__name__)
+        self._parameters = hints.forward_signature(maker.model).parameters
+        self._positional = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL]
+        self.guessed = False
+
+    def complete(self, examples: Iterable[Example]) -> Inputs:
+        if getattr(hints.forward_of(self._maker.model), "__name__", "") == "_forward_unimplemented":
+            raise Refusal(f"{self._name} has no forward method. Name one of its parts, or a function that calls it.")
+        given = self._maker.parse(self._options.inputs)
+        self._check(given)
+        if given.args or (given.kwargs and not self._missing(given)):
+            return self._guess(given)
+        for example in examples:
+            inputs = self._overridden(example.inputs, given.kwargs)
+            if example.trusted or self._maker.stand_in.run(*self._maker.draft(inputs)).error is None:
+                self._maker.notes += [f"Inputs are from {example.origin}."] if example.origin else []
+                return inputs
+        return self._guess(given)
+
+    def _overridden(self, example: Inputs, named: dict[str, object]) -> Inputs:
+        args, kwargs = self._maker.placed((example.args, example.kwargs))
+        for name, value in named.items():
+            if name in self._positional[: len(args)]:
+                args[self._positional.index(name)] = value
+            else:
+                kwargs[name] = value
+        return Inputs(args, kwargs)
+
+    def _check(self, given: Inputs) -> None:
+        kinds = {parameter.kind for parameter in self._parameters.values()}
+        takes = f"It takes {some(self._parameters, 20) or 'none'}."
+        if len(given.args) > len(self._positional) and Parameter.VAR_POSITIONAL not in kinds:
+            raise Refusal(f"{len(given.args)} unnamed inputs are too many for {self._name}. {takes}")
+        for name in given.kwargs:
+            if name in self._positional[: len(given.args)]:
+                raise Refusal(f"The input {name} is given twice: by its name, and by its position.")
+            if name not in self._parameters and Parameter.VAR_KEYWORD not in kinds:
+                raise Refusal(f"{self._name} has no input {name}.{did_you_mean(name, self._parameters)} {takes}")
+
+    def _missing(self, given: Inputs) -> list[Parameter]:
+        named = [parameter for parameter in self._parameters.values() if parameter.kind not in _VARIADIC]
+        wanted = [parameter.name for parameter in named if parameter.default is Parameter.empty]
+        # In Transformers every input is optional, and the model says which one is not really.
+        model, supplied = self._maker.model, {*self._positional[: len(given.args)], *given.kwargs}
+        if not wanted and not supplied & {"inputs_embeds", "encoder_outputs"}:
+            wanted = [getattr(model, "main_input_name", named[0].name if named and named[0].default is None else "")]
+        if not supplied and getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True:
+            wanted.append("decoder_input_ids")
+        if self._parameters and not named and not given.args and not given.kwargs:
+            return [Parameter("input", Parameter.POSITIONAL_ONLY)]
+        return [parameter for parameter in named if parameter.name in wanted and parameter.name not in supplied]
+
+    def _guess(self, given: Inputs) -> Inputs:
+        missing, maker = self._missing(given), self._maker
+        if not missing:
+            return given
+
+        def filled(guess: Guess) -> Inputs:
+            inputs = Inputs(list(given.args), dict(given.kwargs))
+            for parameter, spec in zip(missing, guess):
+                is_next = self._positional[len(inputs.args) :][:1] == [parameter.name]
+                if is_next or parameter.kind is Parameter.POSITIONAL_ONLY:
+                    inputs.args.append(maker.value(spec, named=True))
+                else:
+                    inputs.kwargs[parameter.name] = maker.value(spec, named=True)
+            return inputs
+
+        choices = [[self._typed(spec) for spec in hints.candidates(maker.model, p)] for p in missing]
+        guess, trial = probe(choices, lambda guess: maker.stand_in.run(*maker.draft(filled(guess))))
+        if isinstance(trial.error, ImportError | NameError):
+            raise Refusal(f"{self._name} cannot run: {describe(trial.error)}")
+        if trial.error:
+            blanks = [Blank("-i", p.name, spec, asking.annotation_text(p)) for p, spec in zip(missing, guess)]
+            prompt = f"Could not guess the inputs of {self._name}: {some(p.name for p in missing)}."
+            detail = f"The guess that got furthest (the fault may be the guess's) ended in {describe(trial.error)}"
+            if isinstance(maker.model, nn.Module) and isinstance(trial.error, AssertionError | AttributeError):
+                detail += "\nIf the model must be prepared first, add --setup 'model.METHOD(...)'."
+            raise asking.fill_in(prompt, blanks, self._options, detail)
+        self.guessed = True
+        shown = ", ".join(f"{parameter.name}={spec}" for parameter, spec in zip(missing, guess))
+        maker.notes.append(f"Guessed the input {shown}. Give the real one with -i.")
+        return filled(guess)
+
+    def _typed(self, spec: str) -> str:
+        """A float spec in the model's own precision."""
+        is_float = parse_shape(spec.removesuffix(":rand")) is not None
+        dtype = self._maker.model_dtype
+        return f"{spec}:{str(dtype).removeprefix('torch.')}" if is_float and dtype != torch.float32 else spec

@@ -1,0 +1,113 @@
+"""Refuses what will not fit, before it is allocated."""
+
+import contextlib
+import io
+import math
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from tdebug.protocol.options import Refusal
+
+SMALL_MODEL = 2**28  # bytes
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+
+
+def free_memory() -> int:
+    """Bytes that this process can expect to get."""
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, IndexError):  # not Linux
+        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no container, or its limit is "max"
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
+
+
+def require_room(what: str, size: int, advice: str) -> None:
+    if size > (free := free_memory()):
+        raise Refusal(f"{what} would take {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. {advice}")
+
+
+def bytes_of(model: nn.Module) -> int:
+    return sum(t.numel() * t.element_size() for t in (*model.parameters(), *model.buffers()) if not is_lazy(t))
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Run the user's code an extra time, leaving no trace in the random generators or the output."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+class MemoryGuard(TorchFunctionMode):
+    """Watches a model being built. Before it grows past `allowance`, `rehearse` builds it on `meta` to size it.
+
+    So a small model is built only once. `rehearse` returns the objects that it made.
+    """
+
+    def __init__(self, rehearse: Callable[[], Iterable[object]], allowance: int = SMALL_MODEL) -> None:
+        super().__init__()
+        self._allowance: float = allowance
+        self._rehearse = rehearse
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and (size := _requested_bytes(args, kwargs)):
+            self._allowance -= size
+            if self._allowance < 0:
+                self._allowance = math.inf
+                require_fit(self._rehearse)
+            if size > 2**28:
+                require_room("A tensor that the file makes", size, "Make it smaller with -a or --define.")
+        return func(*args, **kwargs)
+
+
+def require_fit(rehearse: Callable[[], Iterable[object]]) -> None:
+    """Build on `meta`, and refuse if any module that `rehearse` returns would not fit."""
+    registered: list[nn.Parameter] = []
+    hook = nn.modules.module.register_module_parameter_registration_hook(lambda m, n, p: registered.append(p))
+    try:
+        with unnoticed(), torch.device("meta"), _SkipInitialisation():
+            models = [value for value in rehearse() if isinstance(value, nn.Module)]
+    except Exception:  # noqa: BLE001 - it needs real values; the real build goes on, and reports a true fault
+        models = [nn.ParameterList(set(registered))]
+    finally:
+        hook.remove()
+    for model in models:
+        count = sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
+        name = "The model has at least" if type(model) is nn.ParameterList else f"{type(model).__name__} has"
+        advice = "Build a smaller one with -a NAME=VALUE or --define NAME=VALUE."
+        require_room(f"{name} {count:,} parameters. It", bytes_of(model), advice)
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Filling a meta tensor does nothing, but imports the compiler to do it, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+        if name.endswith("_") and not name.endswith("__") and isinstance(first, torch.Tensor):
+            return first
+        return (torch.empty if func in _FACTORIES and "generator" not in kwargs else func)(*args, **kwargs)
+
+
+def _requested_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    shape = args[0] if args and isinstance(args[0], tuple | list) else kwargs.get("size", args)
+    if not str(kwargs.get("device") or "cpu").startswith("cpu") or not all(isinstance(n, int) for n in shape):
+        return 0
+    return int(math.prod(shape) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize)

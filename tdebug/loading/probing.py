@@ -1,0 +1,94 @@
+"""Searches for inputs that a model accepts."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from tdebug.loading.errors import Unavailable
+from tdebug.loading.hints import BATCH
+from tdebug.loading.specs import parse_shape, shape_text
+from tdebug.loading.trials import Trial
+
+Guess = tuple[str, ...]  # one input spec for each unknown parameter
+_SECONDS = 15
+_MAX_ELEMENTS = 2**22
+_WRONG_WIDTH = re.compile(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)")
+_WRONG_VIEW = re.compile(r"shape '\[(?:-1|2), (\d+)\]' is invalid for input of size (\d+)")
+
+
+def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[Guess, Trial]:
+    """A guess that works or, failing that, the one that got furthest.
+
+    It changes one input at a time, and keeps the change if the model then runs further.
+    """
+    tried: dict[Guess, Trial] = {}
+    deadline = time.monotonic() + _SECONDS
+
+    def best() -> Guess:
+        return max(tried, key=lambda guess: _score(tried[guess]))
+
+    def guesses() -> Iterator[Guess]:
+        yield tuple(specs[0] for specs in choices)
+        yield from ((spec,) * len(choices) for spec in choices[0][:4] if all(spec in specs for specs in choices))
+        start = None
+        while start != best():
+            start = best()
+            for index, specs in enumerate(choices):
+                for spec in specs:
+                    guess = _with(best(), {index}, spec)
+                    yield guess
+                    yield from _resized(guess, index, tried)
+
+    for guess in guesses():
+        if guess in tried:
+            continue
+        trial = tried[guess] = attempt(guess)
+        if isinstance(trial.error, ImportError | Unavailable | NameError):  # no input will cure these
+            return guess, trial
+        if _score(trial)[0] == 2 or time.monotonic() > deadline:
+            break
+    return best(), tried[best()]
+
+
+def _score(trial: Trial) -> tuple[int, int]:
+    if trial.error:
+        return 0, trial.progress
+    # `x.view(-1, 320)` accepts some wrong sizes, by making the batch bigger.
+    output = trial.output[0] if isinstance(trial.output, tuple | list) and trial.output else trial.output
+    regrouped = isinstance(output, torch.Tensor) and output.dim() == 2 and BATCH not in output.shape
+    return (1, -output.shape[0]) if regrouped else (2, 0)
+
+
+def _with(guess: Guess, indices: set[int], spec: str) -> Guess:
+    return tuple(spec if index in indices else old for index, old in enumerate(guess))
+
+
+def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Guess]:
+    """If a flattened feature map missed a Linear layer's width, bisect on the picture's side or the signal's length."""
+    shape = parse_shape(guess[index])
+    if shape is None or len(shape) < 3 or _excess(tried[guess]) is None:
+        return
+    twins = {position for position, spec in enumerate(guess) if spec == guess[index]}
+    axes = len(shape) - 2
+    # The usual sizes first: several fit, and these are what the author is likely to have meant.
+    usual = [28, 32, 64, 84, 96, 128, 224] if axes == 2 else []
+    size, low, high = shape[-1], 0, int((_MAX_ELEMENTS / math.prod(shape[:2])) ** (1 / axes))
+    while True:
+        low, high = (low, size) if (_excess(tried[guess]) or -1) > 0 else (size, high)
+        if high - low <= 1:
+            return
+        size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
+        guess = _with(guess, twins, shape_text((*shape[:2], *[size] * axes)))
+        yield guess
+
+
+def _excess(trial: Trial) -> int | None:
+    """How many features too many (or too few) reached the layer that refused them."""
+    if width := _WRONG_WIDTH.search(str(trial.error)):
+        return int(width[1]) - int(width[2])
+    if view := _WRONG_VIEW.search(str(trial.error)):
+        return int(view[2]) // BATCH - int(view[1])
+    return 1 if trial.error is None else None

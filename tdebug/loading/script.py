@@ -1,0 +1,224 @@
+"""A model file, of which only the needed statements have run."""
+
+import ast
+import contextlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from tdebug.loading import syntax, values
+from tdebug.loading.errors import MissingArguments, describe, did_you_mean, headline, short_path, some, user_code
+from tdebug.loading.importing import Source, import_file
+from tdebug.loading.memory import SMALL_MODEL, MemoryGuard, free_memory
+from tdebug.loading.placeholders import reason_of
+from tdebug.loading.slicing import Slicer, Step, pruned, steps_of
+from tdebug.protocol.options import Refusal
+
+
+@dataclass
+class Scope:
+    """Statements that run in turn: the file's top level and `__main__` block, then perhaps a function's body."""
+
+    outer: list[Step]
+    inner: list[Step] = field(default_factory=list)
+    function: str = ""
+
+    @property
+    def own(self) -> list[Step]:
+        return self.inner if self.function else self.outer
+
+    def before(self, step: Step) -> "Scope":
+        earlier = self.own[: self.own.index(step)]
+        return Scope(self.outer, earlier, self.function) if self.function else Scope(earlier)
+
+
+class Script:
+    def __init__(self, source: Source, defines: dict[str, str], typed: list[ast.stmt], notes: list[str]) -> None:
+        """`typed` is code from the command line, whose names must have their values too."""
+        self.source = source
+        self.name = short_path(source.path)
+        self.namespace: dict[str, Any] = {}
+        self.notes = notes
+        self.slicer = Slicer(source.tree)
+        self.imported = [node for node in source.tree.body if not syntax.is_main_block(node)]
+        self.top = Scope(steps_of(s for node in source.tree.body for s in _unwrapped(node)))
+        self.has_example = any("example_inputs" in syntax.binds(node) for node in self.imported)
+        self.failures: list[tuple[ast.stmt, BaseException]] = []
+        self._defines = defines
+        self._typed = typed
+        self._done: set[ast.stmt] = set()
+        self._bound: dict[ast.stmt, dict[str, Any]] = {}
+        self._check_defines()
+
+    def open(self, *, whole: bool) -> None:
+        """Import the file: all of it, or only its declarations."""
+
+        def run(module: ModuleType) -> None:
+            self.namespace = vars(module)
+            self._apply_defines(self.namespace, None)
+            steps = [step for step in self.top.outer if step.top in self.imported]
+            if not whole:
+                return self._run(steps, self.slicer.declarations(steps), self.namespace)
+            allowance = free_memory() // 4  # generous, since sizing runs a statement a second time
+            for statement in self.imported:
+                if error := self._execute(statement, statement, self.namespace, allowance):
+                    self.failures.append((statement, error))
+            self._done.update(step.node for step in steps)
+
+        with user_code(f"Importing {self.name}"):
+            import_file(self.source, run)
+
+    def scopes(self) -> list[Scope]:
+        functions = [node for node in self.slicer.definitions.values() if isinstance(node, ast.FunctionDef)]
+        return [self.top, *map(self._scope_of, functions)]
+
+    def plan(self, scope: Scope, wanted: Iterable[ast.AST]) -> set[Step]:
+        """The steps that have yet to run before the expressions can be evaluated."""
+        names = syntax.reach(wanted, self.slicer.definitions)
+        needed = self.slicer.needed(scope.outer + scope.inner, names, given=self._defines)
+        return {step for step in needed if step.node not in self._done}
+
+    def prepare(self, scope: Scope, wanted: ast.expr) -> dict[str, Any]:
+        """Run what a model needs, and return the names to evaluate it in."""
+        steps = scope.outer + scope.inner
+        extras = [ast.Name(name, ast.Load()) for name in ("example_inputs", "loss_fn") if self.has_example]
+        names = syntax.reach([wanted, *extras], self.slicer.definitions)
+        names |= syntax.reach(self._typed, self.slicer.definitions) - {"model", "out"}
+        names |= {name.partition(".")[0] for name in self._defines}
+        needed = self.slicer.needed(steps, names, self.slicer.stage_setting(steps), self._defines)
+        self._run(scope.outer, needed, self.namespace)
+        local = dict(self.namespace) if scope.function else self.namespace
+        self._run(scope.inner, needed, local)
+        return local
+
+    def evaluate(self, scope: Scope, expression: ast.expr) -> Any:
+        """The value of an expression at the end of a scope, leaving the file's globals as they are."""
+        names = dict(self.namespace)
+        self._run(scope.outer + scope.inner, self.plan(scope, [expression]), names)
+        return eval(self.source.compile(expression), names)
+
+    def build(self, expression: ast.expr, names: dict[str, Any], *, typed: bool = False) -> Any:
+        """Evaluate an expression that makes a model. One that was `typed` has no line in the file."""
+        code = compile(ast.unparse(expression), "<target>", "eval") if typed else self.source.compile(expression)
+        with MemoryGuard(lambda: [eval(code, dict(names))]):
+            return eval(code, names)
+
+    def report(self) -> None:
+        """Add notes on what failed and on what was skipped."""
+        for statement, error in self.failures:
+            if isinstance(error, ImportError) and not isinstance(statement, ast.Expr):
+                self.notes.append(f"Went on without line {statement.lineno}: {headline(error)}")
+            else:
+                self.notes.append(f"Line {statement.lineno} failed and was skipped: {headline(error)}")
+        skipped = [s.node for s in self.top.outer if s.node not in self._done and s.top in self.imported]
+        if any(map(syntax.calls, skipped)):
+            lines = self._line_ranges(skipped)
+            self.notes.append(
+                f"Skipped what the model does not need in {self.name} (lines {lines}). "
+                f"`tdebug run {self.name}` runs all of it, on the real data."
+            )
+
+    def line_of(self, name: str) -> int:
+        return next((step.node.lineno for step in self.top.outer if name in syntax.binds(step.node)), 0)
+
+    def unavailable(self, wanted: ast.AST) -> list[str]:
+        """Why names that the code may read have no real value."""
+        names = sorted(syntax.reach([wanted], self.slicer.definitions))
+        return list(dict.fromkeys(filter(None, (reason_of(self.namespace.get(name)) for name in names))))
+
+    def explain(self, name: str) -> str | None:
+        """Why a name that the file defines has no value."""
+        failures = [describe(error) for statement, error in self.failures if name in syntax.binds(statement)]
+        return reason_of(self.namespace.get(name)) or next(iter(failures), None)
+
+    def _run(self, steps: list[Step], needed: set[Step], names: dict[str, Any]) -> None:
+        for top, group in itertools.groupby(steps, lambda step: step.top):
+            # What ran earlier is bound again, so that each statement sees the values of its own place in the file.
+            names.update(self._bound.get(top, {}))
+            kept = {step.node for step in group if step in needed} - self._done
+            if not kept:
+                continue
+            self._done |= kept
+            error: BaseException | None
+            try:
+                error = self._execute(top, pruned(top, kept), names, SMALL_MODEL)
+            except (Refusal, MissingArguments):
+                raise
+            except (Exception, SystemExit) as raised:  # noqa: BLE001 - reported as a note, or if the model needs it
+                error = raised
+            if error:
+                self.failures.append((top, error))
+
+    def _execute(self, top: ast.stmt, statement: ast.stmt, names: dict[str, Any], allowance: int) -> ImportError | None:
+        bound = syntax.binds(statement)
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and bound and bound <= self._defines.keys():
+            self._apply_defines(names, bound)
+            return None
+
+        def rehearse() -> list[object]:
+            scratch = dict(names)
+            exec(self.source.compile(statement), scratch)
+            return [scratch.get(name) for name in bound]
+
+        builds = bound and not any(isinstance(node, syntax.IMPORTS) for node in syntax.walk_scope(statement))
+        before = dict(names)
+        with MemoryGuard(rehearse, allowance) if builds else contextlib.nullcontext():
+            error = self.source.execute(self._with_defines(statement), names)
+        self._apply_defines(names, bound)
+        changed = {name: names[name] for name in bound & names.keys() if before.get(name, before) is not names[name]}
+        self._bound.setdefault(top, {}).update(changed)
+        return error
+
+    def _with_defines(self, statement: ast.stmt) -> ast.stmt:
+        """Drop assignments to defined names from inside an `if` or a `with`."""
+        if not self._defines or not isinstance(statement, ast.If | ast.With):
+            return statement
+        nodes = [step.node for step in steps_of([statement])]
+        return pruned(statement, {n for n in nodes if (syntax.assigned_name(n) or [""])[0] not in self._defines})
+
+    def _apply_defines(self, names: dict[str, Any], just_bound: set[str] | None) -> None:
+        """Put --define's values in place of those just bound, or, at the start, set those that stand alone."""
+        for name, text in self._defines.items():
+            owner = name.partition(".")[0]
+            if just_bound is None and owner == name:
+                with contextlib.suppress(Refusal):  # it reads the file's names: it is set, or refused, further down
+                    names[name] = values.evaluate(text, names)
+            elif just_bound and owner in just_bound and owner in names:
+                with user_code(f"--define {name}"):
+                    values.set_field(names, name, values.evaluate(text, names))
+
+    def _check_defines(self) -> None:
+        known = {node.id for node in ast.walk(self.source.tree) if isinstance(node, ast.Name)}
+        for name in self._defines:
+            if (owner := name.partition(".")[0]) not in known:
+                raise Refusal(f"--define {name}: {self.name} never uses {owner}.{did_you_mean(owner, known)}")
+
+    def _scope_of(self, function: ast.FunctionDef) -> Scope:
+        """A function's body, with its parameters set as the file's own call sets them."""
+        spec = function.args
+        positional = [parameter.arg for parameter in spec.posonlyargs + spec.args]
+        given = dict(zip(reversed(positional), reversed(spec.defaults)))
+        given |= {parameter.arg: default for parameter, default in zip(spec.kwonlyargs, spec.kw_defaults) if default}
+        outer = [step for step in self.top.outer if step.top in self.imported]
+        for step in self.top.outer:
+            if found := [c for c in syntax.calls(step.node) if ast.unparse(c.func) == function.name]:
+                given |= dict(zip(positional, found[0].args)) | {k.arg: k.value for k in found[0].keywords if k.arg}
+                outer = self.top.before(step).outer
+                break
+        bindings: list[ast.stmt] = [
+            ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value, lineno=value.lineno), value)
+            for name, value in given.items()
+            if not isinstance(value, ast.Starred)
+        ]
+        return Scope(outer, steps_of(bindings + function.body), function.name)
+
+    def _line_ranges(self, skipped: list[ast.stmt]) -> str:
+        runs = [list(run) for out, run in itertools.groupby(self.top.outer, lambda s: s.node in skipped) if out]
+        spans = [(run[0].node.lineno, run[-1].node.end_lineno) for run in runs]
+        return some(first if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def _unwrapped(node: ast.stmt) -> list[ast.stmt]:
+    return node.body if isinstance(node, ast.If) and syntax.is_main_block(node) else [node]
