@@ -49,6 +49,12 @@ def for_arguments(error: MissingArguments, source: Source | None, options: LoadO
     return fill_in(f"{name} needs arguments: {some((blank.name for blank in blanks), 20)}.", blanks, options, detail)
 
 
+def for_unset_fields(name: str, fields: list[str], options: LoadOptions, detail: str) -> Refusal:
+    """The default config did not build. Its fields that are None are the likely cause."""
+    blanks = [Blank("-a", field, "None") for field in dict.fromkeys(fields)]
+    return fill_in(f"{name} may need a value for some of: {some(fields, 20)}.", blanks, options, detail)
+
+
 def for_global(name: str, source: Source, options: LoadOptions, detail: str) -> Refusal:
     blank = Blank("--define", name, neighbours.constant(ast.Name(name, ast.Load()), source.tree))
     return fill_in(f"The model needs the global {name}, which has no value.", [blank], options, detail)

@@ -81,10 +81,10 @@ class Builder:
             raise Refusal(f"Cannot read {name!r}: after the colon comes a name or a Python expression.")
         node = code[0].value
         value = resolve(node, script.namespace)
-        if isinstance(node, ast.Name) and not is_builder(value) and (scope := survey.variable_scope(name)):
-            if value is None or scope is script.top:
-                yield from self._variable_recipes(scope, name)
-                return
+        scope = survey.variable_scope(name) if isinstance(node, ast.Name) and not is_builder(value) else None
+        if scope and (value is None or scope is script.top):
+            yield from self._variable_recipes(scope, name)
+            return
         if is_builder(value) or (inspect.isfunction(value) and (self._arguments or not parameters_of(value))):
             yield from self._builder_recipes(value, node)
             return
@@ -147,7 +147,10 @@ class Builder:
     def _from_variable(self, scope: Scope, name: str, line: int) -> Built:
         names = self._script.prepare(scope, ast.Name(name, ast.Load()))
         if name not in names:
-            raise next((e for s, e in self._script.failures if name in syntax.binds(s)), NameError(name))
+            raise next(
+                (e for s, e in self._script.failures if name in syntax.binds(s)),
+                NameError(f"name {name!r} is not defined"),
+            )
         if reason := reason_of(names[name]):
             raise Unavailable(reason)
         assignments = [step.node.lineno for step in scope.own if name in syntax.binds(step.node)]
@@ -224,6 +227,8 @@ class Builder:
             message += f"\nIt may come from this import: {describe(stars[0])}" if stars else ""
         elif "Placeholder" in str(error):
             message += "".join(f"\n{reason}" for reason in self._script.unavailable(self._script.source.tree))
+        elif self._constructor.unset and not isinstance(error, ImportError):
+            return asking.for_unset_fields(name, self._constructor.unset, self._options, message)
         return Refusal(message)
 
 

@@ -12,6 +12,7 @@ from tdebug.loading.examples import Example
 from tdebug.loading.inputs import InputMaker, Inputs
 from tdebug.loading.probing import Guess, probe
 from tdebug.loading.specs import parse_shape
+from tdebug.loading.trials import Trial
 from tdebug.protocol.options import Blank, LoadOptions, Refusal
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -75,35 +76,44 @@ class Completer:
         return [parameter for parameter in named if parameter.name in wanted and parameter.name not in supplied]
 
     def _guess(self, given: Inputs) -> Inputs:
-        missing, maker = self._missing(given), self._maker
+        missing = self._missing(given)
         if not missing:
             return given
-
-        def filled(guess: Guess) -> Inputs:
-            inputs = Inputs(list(given.args), dict(given.kwargs))
-            for parameter, spec in zip(missing, guess):
-                is_next = self._positional[len(inputs.args) :][:1] == [parameter.name]
-                if is_next or parameter.kind is Parameter.POSITIONAL_ONLY:
-                    inputs.args.append(maker.value(spec, named=True))
-                else:
-                    inputs.kwargs[parameter.name] = maker.value(spec, named=True)
-            return inputs
-
-        choices = [[self._typed(spec) for spec in hints.candidates(maker.model, p)] for p in missing]
-        guess, trial = probe(choices, lambda guess: maker.stand_in.run(*maker.draft(filled(guess))))
+        guess, trial = self._probe(given, missing)
+        if "NoneType" in str(trial.error):
+            # An input that defaults to None may be needed all the same.
+            supplied = {*self._positional[: len(given.args)], *given.kwargs, *(p.name for p in missing)}
+            more = missing + [p for name, p in self._parameters.items() if p.default is None and name not in supplied]
+            if more != missing and (second := self._probe(given, more))[1].error is None:
+                missing, (guess, trial) = more, second
         if isinstance(trial.error, ImportError | NameError):
             raise Refusal(f"{self._name} cannot run: {describe(trial.error)}")
         if trial.error:
             blanks = [Blank("-i", p.name, spec, asking.annotation_text(p)) for p, spec in zip(missing, guess)]
             prompt = f"Could not guess the inputs of {self._name}: {some(p.name for p in missing)}."
             detail = f"The guess that got furthest (the fault may be the guess's) ended in {describe(trial.error)}"
-            if isinstance(maker.model, nn.Module) and isinstance(trial.error, AssertionError | AttributeError):
+            if isinstance(self._maker.model, nn.Module) and isinstance(trial.error, AssertionError | AttributeError):
                 detail += "\nIf the model must be prepared first, add --setup 'model.METHOD(...)'."
             raise asking.fill_in(prompt, blanks, self._options, detail)
         self.guessed = True
         shown = ", ".join(f"{parameter.name}={spec}" for parameter, spec in zip(missing, guess))
-        maker.notes.append(f"Guessed the input {shown}. Give the real one with -i.")
-        return filled(guess)
+        self._maker.notes.append(f"Guessed the input {shown}. Give the real one with -i.")
+        return self._filled(given, missing, guess)
+
+    def _probe(self, given: Inputs, missing: list[Parameter]) -> tuple[Guess, Trial]:
+        maker = self._maker
+        choices = [[self._typed(spec) for spec in hints.candidates(maker.model, p)] for p in missing]
+        return probe(choices, lambda guess: maker.stand_in.run(*maker.draft(self._filled(given, missing, guess))))
+
+    def _filled(self, given: Inputs, missing: list[Parameter], guess: Guess) -> Inputs:
+        inputs = Inputs(list(given.args), dict(given.kwargs))
+        for parameter, spec in zip(missing, guess):
+            is_next = self._positional[len(inputs.args) :][:1] == [parameter.name]
+            if is_next or parameter.kind is Parameter.POSITIONAL_ONLY:
+                inputs.args.append(self._maker.value(spec, named=True))
+            else:
+                inputs.kwargs[parameter.name] = self._maker.value(spec, named=True)
+        return inputs
 
     def _typed(self, spec: str) -> str:
         """A float spec in the model's own precision."""

@@ -49,6 +49,7 @@ class Constructor:
         self._arguments = arguments
         self._namespace = namespace
         self.configs: list[str] = []  # the config classes that were chosen, for the notes
+        self.unset: list[str] = []  # their fields that are None, as -a would name them
 
     def __call__(self, builder: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call as the file does, but with -a in place of its own arguments."""
@@ -100,7 +101,9 @@ class Constructor:
         # Through the constructor where possible, so that fields derived in __post_init__ follow.
         accepted = {name: text for name, text in fields.items() if name.partition(".")[0] in parameters_of(maker)}
         config = self._call(maker, (), {}, accepted, f"{path}.")
-        return self._changed(config, {name: fields[name] for name in fields.keys() - accepted}, f"{path}.")
+        config = self._changed(config, {name: fields[name] for name in fields.keys() - accepted}, f"{path}.")
+        self.unset += [f"{path}.{name}" for name, value in getattr(config, "__dict__", {}).items() if value is None]
+        return config
 
     def _changed(self, config: Any, fields: dict[str, str], prefix: str) -> Any:
         if not fields:
@@ -140,7 +143,9 @@ def _config_maker(builder: Any, parameter: Parameter) -> Any:
     names = getattr(sys.modules.get(getattr(builder, "__module__", "")), "__dict__", {})
     annotated = names.get(parameter.annotation) if isinstance(parameter.annotation, str) else parameter.annotation
     is_class = inspect.isclass(annotated) and not is_model_class(annotated)
-    if is_class and (dataclasses.is_dataclass(annotated) or _CONFIG_CLASS.fullmatch(annotated.__name__)):
+    if is_class and (
+        dataclasses.is_dataclass(annotated) or _CONFIG_CLASS.fullmatch(getattr(annotated, "__name__", ""))
+    ):
         return annotated
     if not is_config_name(parameter.name):
         return None

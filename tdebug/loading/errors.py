@@ -44,7 +44,7 @@ def describe(error: BaseException) -> str:
     place = _place(frames[-1].filename, frames[-1].lineno, frames[-1].line) if frames else ""
     if isinstance(error, Unavailable):
         return str(error) + (f"\nIt is needed:{place}" if place else "")
-    text = f"{type(error).__name__}: {str(error).strip()}{place}"
+    text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ") + place
     if isinstance(error, ModuleNotFoundError):
         text += f"\nThe interpreter is {sys.executable}: install the package there, or run tdebug where it is."
     return text

@@ -70,10 +70,11 @@ def building_call(node: ast.expr, namespace: dict[str, Any], depth: int = 3) -> 
 def _unchained(node: ast.expr) -> ast.expr:
     """Without the calls that hand a module back, or wrap it."""
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr in ("compile", "script", "DataParallel", "DistributedDataParallel") and node.args:
+        method = node.func
+        if method.attr in ("compile", "script", "DataParallel", "DistributedDataParallel") and node.args:
             node = node.args[0]
-        elif hasattr(nn.Module, node.func.attr):
-            node = node.func.value
+        elif hasattr(nn.Module, method.attr):
+            node = method.value
         else:
             break
     return node

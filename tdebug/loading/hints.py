@@ -1,6 +1,7 @@
 """What a model's layers and its parameters' names say about its inputs."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,8 +38,7 @@ def _as_layer(module: nn.Module) -> Layer | None:
     # Not `module.weight`: under spectral_norm, reading that changes the module's buffers.
     own = dict(module.named_parameters(recurse=False))
     kinds = " ".join([getattr(module, "original_name", ""), *(cls.__name__ for cls in type(module).__mro__)])
-    weight = None if nn.parameter.is_lazy(own.get("weight")) else own.get("weight")
-    shape = tuple(weight.shape) if weight is not None else ()
+    shape = tuple(own["weight"].shape) if "weight" in own and not nn.parameter.is_lazy(own["weight"]) else ()
     if conv := re.search(r"Conv(Transpose)?([123])d", kinds):
         channels = getattr(module, "in_channels", shape[0 if conv[1] else 1] if shape else 0)
         return Layer("deconv" if conv[1] else "conv", channels or 3, int(conv[2]))
@@ -98,6 +98,7 @@ def candidates(model: Callable[..., Any], parameter: Parameter) -> list[str]:
     by_layer = [spec for layer in _entry_layers(layers) for spec in _specs_for(layer, sizes)]
     ids = [f"{BATCH}x{_LENGTH}:i64", f"{BATCH}:i64"]
     square = f"{_LENGTH}x{_LENGTH}"
+    images = [f"{BATCH}x3x{size}x{size}" for size in (*sizes, 32, 224, 256)]
     first: list[str] = []
     if "mask" in name:
         first = [f"{shape}:bool:ones" for shape in (f"{BATCH}x{_LENGTH}", f"{BATCH}x1x1x{_LENGTH}", square)] + ["None"]
@@ -109,13 +110,14 @@ def candidates(model: Callable[..., Any], parameter: Parameter) -> list[str]:
         first = [f"py:torch.eye({BATCH})"]
     elif _TIME_NAME.fullmatch(name):
         first = [f"{BATCH}:rand", f"{BATCH}:i64", f"{BATCH}x1:rand"]
+    elif name.startswith("edge_ind"):
+        first = [f"2x{_LENGTH}:i64:0..{BATCH}"]
     elif _STATE_NAME.fullmatch(name) and any(layer.kind == "sequence" for layer in layers):
         first = ["None"]
     elif "LongTensor" in annotation or (_IDS_NAME.search(name) and any(la.kind == "embedding" for la in layers)):
         first = ids
     elif re.search(r"im(g|age)|pixel", name):
-        first = [spec for spec in by_layer if spec.count("x") == 3]
-    images = [f"{BATCH}x3x{size}x{size}" for size in (*sizes, 32, 224, 256)]
+        first = [spec for layer in layers if layer.dimensions == 2 for spec in _specs_for(layer, sizes)][:12] or images
     generic = [f"{BATCH}x{_LENGTH}", f"{BATCH}x{_LENGTH}x{_LENGTH}", *images, square, *ids, "1.0", "None"]
     return list(dict.fromkeys(first + by_layer + generic))
 
@@ -150,7 +152,7 @@ def _specs_for(layer: Layer, declared: list[int]) -> Iterator[str]:
 
 def _declared_sizes(model: object) -> list[int]:
     """Numbers that the model or its config keeps under names such as `image_size`."""
-    owners: list[object] = list(model.modules())[:20] if isinstance(model, nn.Module) else []
+    owners: list[object] = [*itertools.islice(model.modules(), 20)] if isinstance(model, nn.Module) else []
     owners += [value for value in getattr(model, "__dict__", {}).values() if hasattr(value, "__dict__")]
     found = [
         value[-1] if isinstance(value, tuple | list) and value else value

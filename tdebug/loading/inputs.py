@@ -81,7 +81,7 @@ class InputMaker:
         """A whole number is a scalar if it is named or 0, and otherwise the shape of a vector."""
         if text.startswith("py:"):
             with user_code(f"-i {text}"), unnoticed():
-                torch.manual_seed(next(self._expression_seeds))
+                torch.default_generator.manual_seed(next(self._expression_seeds))
                 return self.placed(eval(text[3:].strip(), self._names))
         if file := _FILE.fullmatch(text):
             return self._read(file[1], file[2].lower(), file[3])
@@ -114,7 +114,7 @@ class InputMaker:
 
     def finish(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Real values, with each integer input ranging over the embedding that it goes into."""
-        items: dict[int | str, Any] = {key: value for key, value in (*enumerate(inputs.args), *inputs.kwargs.items())}
+        items: dict[int | str, Any] = dict([*enumerate(inputs.args), *inputs.kwargs.items()])
         unbounded = [key for key, value in items.items() if isinstance(value, TensorSpec) and value.needs_bounds]
         tables = [layer.width for layer in layers_of(self.model) if layer.kind == "embedding"] if unbounded else []
         rows = self.stand_in.run(*self.draft(inputs)).rows if len(tables) > 1 or (tables and unbounded[1:]) else {}

@@ -134,11 +134,10 @@ def _loss(opened: Opened, expression: str | None) -> Callable[[Any], Any] | None
 
 def _place(opened: Opened) -> tuple[str, int]:
     code = getattr(inspect.unwrap(forward_of(opened.built.model)), "__code__", None)
-    if code and is_user_file(code.co_filename):
+    own_file = str(opened.script.source.path) if opened.script else ""
+    if code and (is_user_file(code.co_filename) or code.co_filename == own_file):
         return code.co_filename, _line_of_def(code.co_filename, code.co_firstlineno)
-    if opened.script and opened.built.line:
-        return str(opened.script.source.path), opened.built.line
-    return "", 0
+    return (own_file, opened.built.line) if opened.built.line else ("", 0)
 
 
 def _line_of_def(file: str, first: int) -> int:

@@ -30,6 +30,8 @@ def suggestions(folder: Path, callee: str, parameters: list[str]) -> dict[str, t
 
 def constant(node: ast.expr, tree: ast.Module, depth: int = 3) -> str:
     """The source of a literal that the expression is, or is assigned, or has as its argparse default."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
+        return node.value  # -a takes a word without quotes
     if not syntax.reads(node):
         return ast.unparse(node)
     if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("int", "float") and node.args:

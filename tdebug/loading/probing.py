@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from tdebug.loading.errors import Unavailable
 from tdebug.loading.hints import BATCH
 from tdebug.loading.specs import parse_shape, shape_text
 from tdebug.loading.trials import Trial
 
 Guess = tuple[str, ...]  # one input spec for each unknown parameter
-_SECONDS = 15
+_SECONDS = 10
 _MAX_ELEMENTS = 2**22
 _WRONG_WIDTH = re.compile(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)")
 _WRONG_VIEW = re.compile(r"shape '\[(?:-1|2), (\d+)\]' is invalid for input of size (\d+)")
@@ -28,7 +27,7 @@ def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[
     deadline = time.monotonic() + _SECONDS
 
     def best() -> Guess:
-        return max(tried, key=lambda guess: _score(tried[guess]))
+        return max(tried, key=lambda guess: _score(guess, tried[guess]))
 
     def guesses() -> Iterator[Guess]:
         yield tuple(specs[0] for specs in choices)
@@ -46,20 +45,28 @@ def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[
         if guess in tried:
             continue
         trial = tried[guess] = attempt(guess)
-        if isinstance(trial.error, ImportError | Unavailable | NameError):  # no input will cure these
+        if isinstance(trial.error, ImportError | NameError):  # no input will cure these
             return guess, trial
-        if _score(trial)[0] == 2 or time.monotonic() > deadline:
+        if _score(guess, trial)[0] == 2 or time.monotonic() > deadline:
             break
-    return best(), tried[best()]
+    guess = best()
+    # An input may have been changed on account of another's fault: give each its first choice back, if that works.
+    for index, specs in enumerate(choices):
+        plainer = _with(guess, {index}, specs[0])
+        if tried[guess].error is None and plainer not in tried:
+            tried[plainer] = attempt(plainer)
+            guess = plainer if _score(plainer, tried[plainer]) >= _score(guess, tried[guess]) else guess
+    return guess, tried[guess]
 
 
-def _score(trial: Trial) -> tuple[int, int]:
+def _score(guess: Guess, trial: Trial) -> tuple[int, int]:
     if trial.error:
         return 0, trial.progress
     # `x.view(-1, 320)` accepts some wrong sizes, by making the batch bigger.
     output = trial.output[0] if isinstance(trial.output, tuple | list) and trial.output else trial.output
     regrouped = isinstance(output, torch.Tensor) and output.dim() == 2 and BATCH not in output.shape
-    return (1, -output.shape[0]) if regrouped else (2, 0)
+    has_picture = any(len(parse_shape(spec.partition(":")[0]) or ()) > 3 for spec in guess)
+    return (1, -output.shape[0]) if regrouped and has_picture else (2, 0)
 
 
 def _with(guess: Guess, indices: set[int], spec: str) -> Guess:
@@ -68,7 +75,8 @@ def _with(guess: Guess, indices: set[int], spec: str) -> Guess:
 
 def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Guess]:
     """If a flattened feature map missed a Linear layer's width, bisect on the picture's side or the signal's length."""
-    shape = parse_shape(guess[index])
+    sizes, colon, dtype = guess[index].partition(":")
+    shape = parse_shape(sizes)
     if shape is None or len(shape) < 3 or _excess(tried[guess]) is None:
         return
     twins = {position for position, spec in enumerate(guess) if spec == guess[index]}
@@ -81,7 +89,7 @@ def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Gu
         if high - low <= 1:
             return
         size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
-        guess = _with(guess, twins, shape_text((*shape[:2], *[size] * axes)))
+        guess = _with(guess, twins, shape_text((*shape[:2], *[size] * axes)) + colon + dtype)
         yield guess
 
 

@@ -107,11 +107,15 @@ class Script:
 
     def report(self) -> None:
         """Add notes on what failed and on what was skipped."""
+        absent: dict[str, int] = {}
         for statement, error in self.failures:
-            if isinstance(error, ImportError) and not isinstance(statement, ast.Expr):
-                self.notes.append(f"Went on without line {statement.lineno}: {headline(error)}")
+            if isinstance(error, ModuleNotFoundError) and error.name:
+                absent.setdefault(error.name, statement.lineno)
             else:
                 self.notes.append(f"Line {statement.lineno} failed and was skipped: {headline(error)}")
+        if absent:
+            packages = some(f"{name} (line {line})" for name, line in absent.items())
+            self.notes.append(f"Went on without what is not installed: {packages}.")
         skipped = [s.node for s in self.top.outer if s.node not in self._done and s.top in self.imported]
         if any(map(syntax.calls, skipped)):
             lines = self._line_ranges(skipped)

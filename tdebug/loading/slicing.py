@@ -147,7 +147,8 @@ class Slicer:
         names: set[str] = set()
         nodes = list(syntax.walk_scope(statement))
         for node in nodes:
-            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load) or isinstance(node, ast.Call) and last_name(node.func) == "load_state_dict":
+            is_stored_to = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+            if is_stored_to or (isinstance(node, ast.Call) and last_name(node.func) == "load_state_dict"):
                 names.add(root_name(node))
             elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
                 verb = last_name(call.func)

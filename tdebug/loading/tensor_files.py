@@ -112,7 +112,7 @@ def _rebuild_tensor(storage: torch.Tensor, offset: int, shape: Any, stride: Any,
 
 def _read_script_archive(path: Path) -> dict[str, torch.Tensor]:
     def flatten(holder: object, prefix: str) -> dict[str, torch.Tensor]:
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for name, value in vars(holder).items():
             if isinstance(value, _Holder):
                 found |= flatten(value, f"{prefix}{name}.")

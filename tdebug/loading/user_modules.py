@@ -8,7 +8,6 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
@@ -17,7 +16,7 @@ _NEVER_FORGOTTEN = {"__main__", "__mp_main__", "tdebug", "torch"}
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), Path(torch.__file__).parent, Path(__file__).parent]
+    folders = [sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__), os.path.dirname(__file__)]
     return tuple({spelling(folder) + os.sep for folder in folders for spelling in (os.path.abspath, os.path.realpath)})
 
 

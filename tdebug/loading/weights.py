@@ -73,9 +73,9 @@ def _match(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _shapes_differ(own: object, saved: object) -> bool:
-    if isinstance(own, nn.parameter.UninitializedTensorMixin):
+    if not isinstance(own, torch.Tensor) or nn.parameter.is_lazy(own):
         return False
-    return isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor) and own.shape != saved.shape
+    return isinstance(saved, torch.Tensor) and own.shape != saved.shape
 
 
 def _address(value: object) -> int | None:

@@ -1,0 +1,119 @@
+"""Checkpoints, archives and hub models."""
+
+import argparse
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from tests.support import require
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.fixture
+def trained(folder):
+    folder.write("NET")
+    return folder.load(seed=9).model
+
+
+def prefixed(prefix):
+    return lambda state: {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        dict,
+        prefixed("module."),
+        prefixed("_orig_mod.module."),
+        lambda state: {"epoch": 3, "loss": torch.ones(()), "state_dict": prefixed("model.")(state)},
+        lambda state: {"model": state, "args": argparse.Namespace(rate=1), "best": numpy.float64(1)},
+        lambda state: {"ema": {key: 0 * value for key, value in state.items()}, "model_state_dict": state},
+    ],
+)
+def test_checkpoints_as_people_save_them(folder, trained, wrap):
+    torch.save(wrap(trained.state_dict()), "w.pt")
+    loaded = folder.load(weights="w.pt", inputs=["6"])
+    torch.testing.assert_close(loaded.model.state_dict(), trained.state_dict())
+    assert loaded.notes[-1].startswith("Loaded 4 of the model's 4")
+
+
+def test_other_formats(folder, trained, monkeypatch):
+    safetensors.torch.save_file(trained.state_dict(), "w.safetensors")
+    torch.jit.script(trained).save("script.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        torch.save(trained.state_dict(), "gpu.pt")
+    for name in ("w.safetensors", "script.pt", "gpu.pt"):
+        torch.testing.assert_close(folder.load(weights=name).model.state_dict(), trained.state_dict())
+
+
+def test_keys_that_do_not_fit_are_listed(folder, trained):
+    state = trained.state_dict() | {"extra": torch.ones(1), "head.bias": torch.ones(9)}
+    del state["hidden.bias"]
+    torch.save(state, "w.pt")
+    notes = "\n".join(folder.load(weights="w.pt").notes)
+    assert "left as built: hidden.bias" in notes and "not loaded: extra" in notes
+    assert "head.bias (9 in the file, 3 in the model)" in notes
+    torch.save({"other": torch.ones(1)}, "w.pt")
+    assert "No key" in str(folder.refusal(weights="w.pt"))
+
+
+def test_reading_never_runs_code(folder, trained):
+    torch.save({"model": MakesFolder()}, "pickled.pt")
+    with zipfile.ZipFile("script.pt", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps(MakesFolder()))
+        archive.writestr("a/constants.pkl", b"")
+    for name in ("pickled.pt", "script.pt"):
+        assert "If you trust it" in str(folder.refusal(weights=name))
+        assert "If you trust it" in str(folder.refusal(inputs=[name]))
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors", "w.npz"])
+def test_a_damaged_file(folder, trained, name):
+    Path(name).write_text("version https://git-lfs.github.com/spec/v1")
+    assert f"Cannot read {name}" in str(folder.refusal(weights=name))
+
+
+def test_archives_are_targets(folder):
+    model, x = nn.Sequential(nn.Linear(5, 2)), torch.randn(3, 5)
+    torch.jit.script(model).save("script.pt")
+    torch.export.save(torch.export.export(model, (x,)), "exported.pt2")
+    for name in ("script.pt", "exported.pt2"):
+        loaded = folder.load(name)
+        assert torch.equal(loaded.model(*loaded.args), model(*loaded.args))
+    assert torch.equal(loaded.args[0], x)
+    torch.save(model.state_dict(), "w.pt")
+    assert "--weights w.pt" in str(folder.refusal("w.pt"))
+
+
+def test_a_transformers_folder_that_takes_pictures(folder):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained("tiny")
+    loaded = folder.load("hf:tiny")
+    assert loaded.model(*loaded.args, **loaded.kwargs).logits.shape == (2, 3)
+
+
+def test_a_hub_model(folder):
+    transformers = pytest.importorskip("transformers")
+    try:
+        plain = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        require(False, f"distilgpt2 cannot be downloaded: {error}")
+    loaded = folder.load("hf:distilbert/distilgpt2")
+    assert torch.equal(loaded.model(**loaded.kwargs).logits, plain(**plain.dummy_inputs).logits)
+    assert not loaded.guessed_inputs
