@@ -3,6 +3,7 @@
 import ast
 import inspect
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,7 @@ class Built:
     line: int = 0  # of the statement that built it
     # The file's own calls of the model, each with the statements that come before it.
     uses: list[tuple[Scope, ast.Call]] = field(default_factory=list)
+    is_main: bool = True  # the one that the file's example_inputs are for
 
 
 class Builder:
@@ -41,28 +43,35 @@ class Builder:
     def build(self, name: str) -> Built:
         """Try each way of building the named model (or the file's main one) until one works."""
         name = name or self._main_name()
-        first_failure: BaseException | None = None
+        errors: list[BaseException] = []
         for recipe in self._recipes(name):
-            known = len(self._script.failures)
             try:
                 built = recipe()
             except MissingArguments as missing:
-                detail = f"The file's own way failed: {describe(first_failure)}" if first_failure else ""
-                if isinstance(first_failure, NameError | Unavailable) and self._is_in_model(first_failure):
-                    break
+                if errors and isinstance(errors[0], NameError | Unavailable) and _raised_in_constructor(errors[0]):
+                    break  # other arguments would not help
+                detail = f"The file's own way failed: {describe(self._cause(errors[0]))}" if errors else ""
                 raise asking.for_arguments(missing, self._script.source, self._options, detail) from None
             except Refusal:
                 raise
             except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code; reported below or as a note
-                # An earlier statement that failed is the cause of a missing name.
-                earlier = self._script.failures[known:] if isinstance(error, NameError) else []
-                first_failure = first_failure or (earlier[0][1] if earlier else error)
+                errors.append(error)
                 continue
-            if first_failure and all(first_failure is not error for _, error in self._script.failures):
-                self._script.notes.append(f"The file's own way of building it failed: {headline(first_failure)}")
+            if errors:
+                self._script.notes.append(
+                    f"The file's own way of building it failed: {headline(self._cause(errors[0]))}"
+                )
+            mains = self._survey.candidates()
+            built.is_main = name in mains or any(self._script.namespace.get(main) is built.model for main in mains)
             return built
-        assert first_failure is not None
-        raise self._failure(name, first_failure) from first_failure
+        raise self._failure(name, errors[0]) from errors[0]
+
+    def _cause(self, error: BaseException) -> BaseException:
+        """For a name that has no value, the failure of the statement that should have given it one."""
+        for statement, earlier in reversed(self._script.failures):
+            if isinstance(error, NameError) and error.name in syntax.binds(statement):
+                error = earlier
+        return error
 
     def _main_name(self) -> str:
         names = self._survey.candidates()
@@ -201,13 +210,6 @@ class Builder:
             if call.func is made or (name and ast.unparse(call.func) in (name, f"{name}.forward"))
         ]
 
-    def _is_in_model(self, error: BaseException) -> bool:
-        """Whether a constructor raised it, so that other arguments would not help."""
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_code.co_name != "__init__":
-            trace = trace.tb_next
-        return trace is not None
-
     def _unknown(self, name: str) -> Refusal:
         if reason := self._script.explain(name):
             return Refusal(f"{name} could not be defined: {reason}")
@@ -217,10 +219,8 @@ class Builder:
         return asking.choose(prompt, self._file, models, self._options) if models else Refusal(prompt)
 
     def _failure(self, name: str, error: BaseException) -> Refusal:
-        message = f"Building {name} failed: {describe(error)}"
+        message = f"Building {name} failed: {describe(self._cause(error))}"
         if isinstance(error, NameError) and error.name:
-            if reason := self._script.explain(error.name):
-                message += f"\n{error.name} has no value because of {reason}"
             if error.name in syntax.binds(self._script.source.tree) or self._survey.variable_scope(error.name):
                 return asking.for_global(error.name, self._script.source, self._options, message)
             stars = [e for s, e in self._script.failures if isinstance(s, ast.ImportFrom) and not syntax.binds(s)]
@@ -234,3 +234,7 @@ class Builder:
 
 def _callee(call: ast.Call) -> ast.expr:
     return call.args[0] if syntax.last_name(call.func) == _CONSTRUCT else call.func
+
+
+def _raised_in_constructor(error: BaseException) -> bool:
+    return any(frame.name == "__init__" for frame in traceback.extract_tb(error.__traceback__))

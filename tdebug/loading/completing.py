@@ -36,14 +36,17 @@ class Completer:
         if given.args or (given.kwargs and not self._missing(given)):
             return self._guess(given)
         for example in examples:
-            inputs = self._overridden(example.inputs, given.kwargs)
+            inputs = self._overridden(example, given.kwargs)
             if example.trusted or self._maker.stand_in.run(*self._maker.draft(inputs)).error is None:
                 self._maker.notes += [f"Inputs are from {example.origin}."] if example.origin else []
                 return inputs
         return self._guess(given)
 
-    def _overridden(self, example: Inputs, named: dict[str, object]) -> Inputs:
-        args, kwargs = self._maker.placed((example.args, example.kwargs))
+    def _overridden(self, example: Example, named: dict[str, object]) -> Inputs:
+        args, kwargs = list(example.inputs.args), dict(example.inputs.kwargs)
+        # A file's example_inputs stay where it put them: the wrong device may be the very bug.
+        if example.origin or self._options.device or self._options.dtype:
+            args, kwargs = self._maker.placed((args, kwargs))
         for name, value in named.items():
             if name in self._positional[: len(args)]:
                 args[self._positional.index(name)] = value

@@ -32,8 +32,7 @@ def examples_of(built: Built, script: Script | None, *, as_written: bool) -> Ite
     if script and "example_inputs" in script.namespace:
         if reason := script.explain("example_inputs"):
             raise Refusal(f"example_inputs could not be made: {reason}")
-        is_theirs = script.namespace.get("model", model) is model
-        yield Example(Inputs.of(script.namespace["example_inputs"]), "", is_theirs)
+        yield Example(Inputs.of(script.namespace["example_inputs"]), "", built.is_main)
     with user_code("Reading the model's example input"):
         array = getattr(model, "example_input_array", None)
     if array is not None:

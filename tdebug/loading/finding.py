@@ -91,14 +91,14 @@ class Survey:
 
     def candidates(self) -> list[str]:
         """The names that the file's main model could have. One name means that it is clear."""
-        script = self._script
-        if "model" in script.namespace or self.variable_scope("model") is script.top:
-            instances = self._instances()
-            if not inspect.ismodule(script.namespace.get("model")) and (
-                "model" in instances or not instances or script.has_example
-            ):
-                return ["model"]
-        return self._instances() or self._root_classes() or self._factories() or self._functions()
+        script, instances = self._script, self._instances()
+        value = script.namespace.get("model", ...)
+        is_defined = value is not ... or self.variable_scope("model") is script.top
+        # `model = None` waits for main() to fill it, and `import model` is something else.
+        may_be_it = is_defined and value is not None and not inspect.ismodule(value)
+        if "model" in instances or (may_be_it and (script.has_example or not instances)):
+            return ["model"]
+        return instances or self._root_classes() or self._factories() or self._functions()
 
     def variable_scope(self, name: str) -> Scope | None:
         """The first scope that assigns to the name."""

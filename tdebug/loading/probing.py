@@ -40,6 +40,7 @@ def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[
                     guess = _with(best(), {index}, spec)
                     yield guess
                     yield from _resized(guess, index, tried)
+                    yield from _as_told(guess, index, tried[guess])
 
     for guess in guesses():
         if guess in tried:
@@ -91,6 +92,17 @@ def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Gu
         size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
         guess = _with(guess, twins, shape_text((*shape[:2], *[size] * axes)) + colon + dtype)
         yield guess
+
+
+def _as_told(guess: Guess, index: int, trial: Trial) -> Iterator[Guess]:
+    """A model that checks its input usually says which size it wants."""
+    sizes, colon, dtype = guess[index].partition(":")
+    shape = parse_shape(sizes)
+    if shape and len(shape) > 2 and isinstance(trial.error, ValueError | AssertionError):
+        for size in map(int, re.findall(r"\d+", str(trial.error))[:4]):
+            told = (*shape[:2], *[size] * len(shape[2:]))
+            if 0 < math.prod(told) <= _MAX_ELEMENTS:
+                yield _with(guess, {index}, shape_text(told) + colon + dtype)
 
 
 def _excess(trial: Trial) -> int | None:

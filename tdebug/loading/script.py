@@ -16,6 +16,8 @@ from tdebug.loading.placeholders import reason_of
 from tdebug.loading.slicing import Slicer, Step, pruned, steps_of
 from tdebug.protocol.options import Refusal
 
+_PLAIN_VALUES = {"dict", "list", "tuple", "set", "range", "len", "int", "float", "getLogger", "namedtuple", "TypeVar"}
+
 
 @dataclass
 class Scope:
@@ -117,7 +119,8 @@ class Script:
             packages = some(f"{name} (line {line})" for name, line in absent.items())
             self.notes.append(f"Went on without what is not installed: {packages}.")
         skipped = [s.node for s in self.top.outer if s.node not in self._done and s.top in self.imported]
-        if any(map(syntax.calls, skipped)):
+        skipped = [n for n in skipped if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
+        if any(syntax.last_name(call.func) not in _PLAIN_VALUES for call in syntax.calls(*skipped)):
             lines = self._line_ranges(skipped)
             self.notes.append(
                 f"Skipped what the model does not need in {self.name} (lines {lines}). "

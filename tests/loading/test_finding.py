@@ -174,3 +174,14 @@ def test_the_command_line_survives_a_shell():
     options = LoadOptions(target="my net.py", inputs=["py:f(1)"], loss="-out.sum()", mode="eval", seed=3)
     words = ["tdebug", "my net.py", "-i", "py:f(1)", "--loss=-out.sum()", "--seed", "3", "--eval"]
     assert shlex.split(command_line(options)) == words
+
+
+def test_a_model_that_main_fills_in(folder):
+    folder.write("NET\nmodel = None\ndef main():\n    global model\n    model = Net(6, 7)\nmain()")
+    assert folder.load().model.head.out_features == 7
+
+
+def test_example_inputs_are_for_the_main_model_only(folder):
+    folder.write(TWO + "net = Net()\nexample_inputs = torch.ones(5, 99)")
+    assert folder.load().args[0].shape == folder.load("net.py:Net").args[0].shape == (5, 99)
+    assert folder.load("net.py:Critic").args[0].shape == (2, 3)

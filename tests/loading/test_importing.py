@@ -197,3 +197,17 @@ except Refusal:
 print({"torch._dynamo", "sympy"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\nset()\n"
+
+
+def test_a_size_from_absent_data_is_asked_for_with_the_cause(folder):
+    folder.write("""
+        text = open("input.txt").read()
+        vocab = len(set(text))
+        model = nn.Embedding(vocab, 2)
+        """)
+    refusal = folder.refusal()
+    assert "input.txt" in str(refusal)
+    assert folder.load(defines=["vocab=5"]).model.num_embeddings == 5
+    folder.write("n = int(open('n.txt').read())\nclass A(nn.Linear):\n    def __init__(self):\n        n")
+    refusal = folder.refusal()
+    assert "n.txt" in str(refusal) and refusal.question.blanks[0].name == "n"

@@ -194,3 +194,15 @@ def test_a_named_input_amends_the_example(folder):
     folder.write(ANYTHING + "model = Any()\nexample_inputs = torch.ones(9)")
     loaded = folder.load(inputs=["scale=2"])
     assert (loaded.args[0].shape, loaded.kwargs) == ((9,), {"scale": 2})
+
+
+def test_a_size_that_the_model_asks_for_is_tried(folder):
+    folder.write("""
+        class Net(nn.Sequential):
+            def __init__(self):
+                super().__init__(nn.Conv2d(3, 2, 1))
+            def forward(self, x):
+                assert x.shape[-1] == 71, "pictures must be 71 wide"
+                return self[0](x)
+        """)
+    assert folder.load().args[0].shape == (2, 3, 71, 71)
