@@ -29,15 +29,31 @@ def _fresh_thread_state(engine: Engine) -> Iterator[None]:
     """Record as if no call were open, though we may be inside a hook."""
     state = engine.state
     saved, kept = dict(vars(state)), (engine.muted, engine.in_loss, engine.step_over, engine.walk, engine.home_stack)
-    modes = internals.swap_modes([])
     ThreadState.__init__(state)
     engine.muted, engine.in_loss, engine.step_over, engine.walk, engine.home_stack = True, False, False, None, []
     try:
-        yield
+        with internals.no_modes():
+            yield
     finally:
-        internals.swap_modes(modes)
         vars(state).update(saved)
         engine.muted, engine.in_loss, engine.step_over, engine.walk, engine.home_stack = kept
+
+
+class Rerun:
+    """A root call that a check may make again, unrecorded and leaving no mark."""
+
+    def __init__(self, engine: Engine, snapshot: Snapshot) -> None:
+        self._engine, self._snapshot = engine, snapshot
+        self.call = engine.recording.get(snapshot.call.repeat) or snapshot.call
+
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._snapshot.inputs()[:2]
+
+    @contextmanager
+    def module(self) -> Iterator[torch.nn.Module]:
+        with self._engine.unseen(), internals.no_modes(), self._snapshot.restored() as module:
+            self._engine.walk = None
+            yield module
 
 
 def repeat(engine: Engine, snapshot: Snapshot, this: Pass | None) -> Call | None:
@@ -61,7 +77,9 @@ def repeat(engine: Engine, snapshot: Snapshot, this: Pass | None) -> Call | None
         except Exception:  # noqa: BLE001 - repeating an exception is one of the purposes; the call records it.
             output = None
         internals.swap_modes([])
-        repeated = next((recording.calls[c] for c in recording.top[first:] if recording.calls[c].kind == "module"), None)
+        repeated = next(
+            (recording.calls[c] for c in recording.top[first:] if recording.calls[c].kind == "module"), None
+        )
         if repeated and this and output is not None:
             _repeat_backward(engine, original, output, [*leaves, *module.parameters()], this)
     recorder.tracker.watching = watching
@@ -161,7 +179,9 @@ def unfold_aten(engine: Engine, call: Call) -> None:
     class Watch(internals.TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             def keep(producer: int | None) -> Callable[[Tensor], Value]:
-                return lambda tensor: (producer is None and tracker.current(tensor)) or tracker.capture(tensor, producer)
+                return lambda tensor: (
+                    (producer is None and tracker.current(tensor)) or tracker.capture(tensor, producer)
+                )
 
             inner = recorder.begin("aten", str(func).removesuffix(".default"), call.module, call, None, False)
             inner.step, inner.done, inner.notes = call.step, True, ("seen by running the op again on copies",)

@@ -103,8 +103,11 @@ class Walk:
         for call in (outer for start in [*made_by, op] for outer in self.recording.stack(start)):
             inside = self.recording.within(op.id, call)
             module = self.recorder.callables.get(call.id)
-            if call.kind == "module" and module is not None and has_backward_hooks(module) and (
-                inside or module._backward_pre_hooks
+            if (
+                call.kind == "module"
+                and module is not None
+                and has_backward_hooks(module)
+                and (inside or module._backward_pre_hooks)
             ):
                 call.note(f"your backward hook replaced {'grad_in' if inside else 'grad_out'}")
                 return

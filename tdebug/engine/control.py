@@ -116,8 +116,8 @@ class Controller:
             return Hit("end", event, live)
         if self.stepping and reached(self.goal, event, call):
             return Hit("step", event, live)
-        if not hook:
-            return None
+        if not hook:  # A script pauses at a module; an opened function may have none.
+            return Hit("interrupt", event, live) if self.interrupted and self.last_root is not None else None
         if call.id == self.last_root and (event.phase, event.when) == ("forward", "after"):
             return None if self.goal.move == "backward" else Hit("end", event, live)
         if self.awaits_parameters and live and next(live.module.parameters(), None) is not None:

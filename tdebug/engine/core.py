@@ -111,8 +111,8 @@ class Core:
             self.pause(hit)
 
     def pause(self, hit: Hit) -> None:
-        self.controller.interrupted = self.controller.awaits_parameters = False
         with self.lock, self.unseen():
+            self.controller.interrupted = self.controller.awaits_parameters = False
             self.controller.pause(hit)
         if self.controller.stepping:
             self.recorder.tracker.watching = False

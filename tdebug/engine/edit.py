@@ -81,7 +81,9 @@ def replace_parameter(recorder: Recorder, call: Call | None, parameter: Tensor, 
         for name, value in (call.state or {}).items():
             if value is old and not call.done:
                 call.state[name] = recorder.operand(parameter)
-        _mark(call, old.name if old and old.name else "a parameter" if isinstance(parameter, nn.Parameter) else "a buffer")
+        _mark(
+            call, old.name if old and old.name else "a parameter" if isinstance(parameter, nn.Parameter) else "a buffer"
+        )
 
 
 def _mark(call: Call, what: str) -> None:

@@ -18,7 +18,7 @@ from tdebug.engine.modules import ModuleHooks
 from tdebug.engine.ops import OpTracer
 from tdebug.engine.places import is_our_file, is_users_code, user_frame
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import Event, Failure, Pass
+from tdebug.recording.log import Call, Event, Failure, Pass
 from tdebug.tensors import internals
 from tdebug.tensors.internals import Quiet
 
@@ -28,6 +28,7 @@ class Engine(Core):
         super().__init__(settings, controller, trouble)
         self.modules = ModuleHooks(self)
         self.guessed_loss = False
+        self.in_optimizer = False
         self.failed_node: int | None = None
         self._installed = ExitStack()
 
@@ -130,11 +131,12 @@ class Engine(Core):
         with self._guarded():
             frame = user_frame(internals.current_frame(1), self.outermost)
             self._stop_for(self.watcher.optimizer_steps(optimizer) if self.watcher else None, frame)
-            self.in_loss = False
+            self.in_loss, self.in_optimizer = False, True
             self.trace()
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if not (torch.compiler.is_compiling() or self.state.blind):
+            self.in_optimizer = False
             self.recorder.tracker.forget_parameters()
 
     def _stop_for(self, finding: Finding | None, frame: Any) -> None:
@@ -153,7 +155,9 @@ class Engine(Core):
         """Record an exception that nothing caught, and return the place for a post-mortem."""
         recording = self.recording
         self.state.blind, self.state.hidden, self.in_loss = False, 0, False
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_code(frame.f_code)]
+        frames = [
+            (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_code(frame.f_code)
+        ]
         frame, line = frames[-1] if frames else (None, None)
         failure = Failure(type=type(error).__name__, message=str(error), traceback=format_error(error), line=line)
         failure.file = frame.f_code.co_filename if frame else None
@@ -161,19 +165,39 @@ class Engine(Core):
         if self._backward.__code__ in inside and (node := recording.nodes.get(self.failed_node or 0)):
             failure.node, failure.call = node.id, node.call
         elif inside & {internals.MODULE_CALL, OpTracer.__torch_function__.__code__}:
-            calls = [recording.calls[call] for call in recording.top[-1:]]
-            while calls and calls[-1].error == failure.type:
-                failure.call = calls[-1].id
-                calls = recording.children(calls[-1])
+            self._descend(failure, [recording.calls[call] for call in recording.top[-1:]])
             last = recording.get(failure.call)
             if last and last.kind == "op" and OpTracer.__torch_function__.__code__ not in inside:
                 failure.call = last.parent  # That op's exception was caught, and this is another.
         recording.failure = failure
+        return Hit("fault", self._failure_event(failure), frame=frame)
+
+    def refine_failure(self, again: Call) -> bool:
+        """Move the failure inside a root that has been called again. False if that call did not fail too."""
+        failure = self.recording.failure
+        assert failure is not None
+        node = self.recording.nodes.get(self.failed_node or 0)
+        if failure.node and node and self.recording.within(node.call, again):
+            failure.node, failure.call = node.id, node.call
+        elif again.error == failure.type:
+            self._descend(failure, [again])
+        else:
+            return False
+        self._failure_event(failure)
+        return True
+
+    def _descend(self, failure: Failure, calls: list[Call]) -> None:
+        while calls and calls[-1].error == failure.type:
+            failure.call = calls[-1].id
+            calls = self.recording.children(calls[-1])
+
+    def _failure_event(self, failure: Failure) -> Event | None:
         if failure.call is None:
-            return Hit("fault", None, frame=frame)
-        event = Event(failure.call, "backward" if failure.node else "forward", "before", failure.node)
-        recording.events.append(event)
-        return Hit("fault", event, frame=frame)
+            return None
+        self.recording.events.append(
+            Event(failure.call, "backward" if failure.node else "forward", "before", failure.node)
+        )
+        return self.last_event()
 
 
 def format_error(error: BaseException) -> str:

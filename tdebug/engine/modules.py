@@ -177,6 +177,7 @@ class ModuleHooks:
         if watched is not None:
             state.blind, state.watched, state.snapshot = True, watched, snapshot
             if snapshot:
+                snapshot.watched = True
                 snapshot.visit(live.module, live.args)
                 state.visit = snapshot.visit
 

@@ -129,6 +129,7 @@ class Recorder:
                 self.graph.link(value, tensor, op)
             return value
 
+        op.in_place = bool(written)
         op.result = freeze(written[0] if written and result is None else result, output)
         for view, base in overwritten:
             if view is not None and base is not None and op.grad_enabled:

@@ -80,6 +80,7 @@ class Snapshot:
 
     def __init__(self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.call, self.module = call, module
+        self.watched = False  # Whether the first call went unrecorded inside.
         self.dice = Dice()
         self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")} if call.autocast else {}
         self.sources: dict[int, tuple[Value, int]] = {}

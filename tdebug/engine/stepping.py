@@ -59,8 +59,11 @@ def matches(pattern: str, module: "ModuleInfo") -> bool:
     if pattern in (module.path, *module.classes) or fnmatchcase(module.path, pattern):
         return True
     unwrapped = _WRAPPER_PARTS.sub("", module.path)
-    return bool(unwrapped) and not unwrapped.endswith(".") and fnmatchcase(unwrapped, pattern) or (
-        "*" in pattern and fnmatchcase(module.classes[0], pattern)
+    return (
+        bool(unwrapped)
+        and not unwrapped.endswith(".")
+        and fnmatchcase(unwrapped, pattern)
+        or ("*" in pattern and fnmatchcase(module.classes[0], pattern))
     )
 
 

@@ -20,6 +20,8 @@ class Diff(Struct, kw_only=True):
     renames: list[tuple[str, str]] = []
     rtol: float | None = None
     atol: float | None = None
+    own_inputs: bool = False  # Whether the second run was given inputs, or weights, of its own.
+    own_weights: bool = False
 
 
 class Launch(Struct, kw_only=True):

@@ -168,9 +168,9 @@ class GraphRow(Struct, kw_only=True):
     shape: tuple[int, ...] | None = None
     leaves: list[str] = []  # Parameters that it reads, and inputs whose lane was over the cap.
     call: int | None = None
+    owner: int | None = None  # The module call that folding this row would fold.
     folded: int = 0
     grad: float | None = None
-    nonfinite: bool = False
     current: bool = False
 
 

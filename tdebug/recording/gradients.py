@@ -53,6 +53,14 @@ def grad_in(recording: Recording, call: Call, value: Value) -> Value | None:
     return _total(recording, value, shares)
 
 
+def node_gradient(recording: Recording, node: Node) -> Value | None:
+    """The gradient of a node's first output."""
+    if node.leaf:
+        return gradient_of(recording, node.leaf)
+    flow = node.flows.get(_latest_pass(recording, node, 0))
+    return next(filter(None, flow.arrived), None) if flow else None
+
+
 def parameters_read(recording: Recording, call: Call) -> dict[str, Value]:
     """A module's own parameters and buffers, and any others that its own ops read."""
     found: dict[str, Value] = dict(call.state or {})

@@ -42,7 +42,9 @@ def lay_out(recording: Recording, nodes: list[Node], depth: int | None, toggled:
     def fold(number: int | None) -> Call | None:
         if number not in folds:
             call = recording.get(number)
-            folded = call and call.kind == "module" and (depth is not None and call.depth >= depth) != (number in toggled)
+            folded = (
+                call and call.kind == "module" and (depth is not None and call.depth >= depth) != (number in toggled)
+            )
             folds[number] = call and (fold(call.parent) or (call if folded else None))
         return folds[number]
 
@@ -99,7 +101,9 @@ def _draw_lanes(rows: list[Row]) -> None:
         if number in last_use:
             lanes[own] = number
         if sum(source is not None for source in lanes) >= LANE_LIMIT:  # Give up the lane that is needed longest.
-            older = [(last_use[source], lane) for lane, source in enumerate(lanes) if source is not None and lane != own]
+            older = [
+                (last_use[source], lane) for lane, source in enumerate(lanes) if source is not None and lane != own
+            ]
             lanes[max(older)[1]] = None
         while lanes and lanes[-1] is None:
             lanes.pop()

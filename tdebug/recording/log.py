@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tdebug.protocol.views import Phase, When
+from tdebug.protocol.views import Finding, Phase, When
 from tdebug.recording.structure import leaves, values_in
 from tdebug.recording.values import Edge, Store, Value
 
@@ -53,6 +53,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     thread: int = 0
     error: str = ""
     edited: bool = False
+    in_place: bool = False  # An op that wrote to its first output.
     opaque: bool = False  # Only its inputs and outputs were recorded.
     repeat: int | None = None  # The call that repeated this one, to record inside it.
     notes: tuple[str, ...] = ()
@@ -176,6 +177,8 @@ class Recording:
         self.models: list[Model] = []
         self.failure: Failure | None = None
         self.guessed_inputs = False
+        self.loss: Value | None = None  # An opened model's loss, if it could not be back-propagated.
+        self.findings: list[Finding] | None = None  # Only a saved recording carries its own.
         self.next_call = first_call
         self.dropped = 0
         self.reshaped = 0  # Goes up when calls are added or removed anywhere but at the end.

@@ -1,7 +1,8 @@
 """Every use of torch's private names, so that a new torch release has one file to check."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -160,6 +161,17 @@ def swap_modes(modes: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
     for mode in modes:
         _C._push_on_torch_function_stack(mode)
     return old
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Inside `Quiet`, let tensor subclasses and new function modes work again, but not the modes already there."""
+    modes = swap_modes([])
+    try:
+        with _C._EnableTorchFunction():
+            yield
+    finally:
+        swap_modes(modes)
 
 
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:

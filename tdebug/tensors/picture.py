@@ -13,7 +13,7 @@ from tdebug.tensors.layout import CHUNK, as_real, chunks
 from tdebug.tensors.window import clamp_index, plane
 
 SMALLEST_TILE = 14
-LINE_HEIGHT = 6
+LINE_HEIGHT = 8
 SIDE_LIMIT = 1000
 
 

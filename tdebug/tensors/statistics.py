@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Histogram, Number, Stats
-from tdebug.tensors.layout import as_real, chunks
+from tdebug.tensors import internals
+from tdebug.tensors.layout import as_real, chunks, elements, is_ordinary
 
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 COUNTED_VALUES = 12
@@ -21,6 +22,24 @@ def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     low, high = torch.aminmax(tensor if tensor.dtype in _REDUCIBLE else as_real(tensor))
     return low, high
+
+
+def _local(tensors: list[Tensor]) -> list[Tensor]:
+    """Dense parts that this process holds. A sparse gradient counts by its stored values."""
+    parts = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors)
+    return [part if is_ordinary(part) else elements(part)[0] for part in parts]
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    return all(math.isfinite(end) for tensor in _local(tensors) for end in extremes(tensor) or ())
+
+
+def joint_norm(tensors: list[Tensor]) -> float:
+    """The norm of all their elements together, with one wait for each device. It may overflow."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in _local(tensors):
+        by_device.setdefault(tensor.device, []).append(tensor)
+    return math.hypot(*(float(torch.stack(internals.norms(group)).float().norm()) for group in by_device.values()))
 
 
 def summarize(tensor: Tensor, note: str = "") -> Stats:

@@ -1,0 +1,83 @@
+"""The small verbs: `ls`, the list of samples, and shell completion."""
+
+import ast
+import difflib
+import json
+import re
+from pathlib import Path
+
+from tdebug.cli.arguments import USAGES, parser_for
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.places import home
+from tdebug.supervisor import registry
+
+
+def printable(text: str) -> str:
+    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def list_programs(as_json: bool) -> int:
+    entries = registry.alive()
+    if as_json:
+        print(json.dumps([{key: getattr(e, key) for key in ("id", "pid", "target", "state", "rank")} for e in entries]))
+        return 0
+    print(f"{'ID':8}{'PID':>8}  {'STATE':9}{'RANK':6}TARGET" if entries else "No program is being debugged.")
+    for entry in entries:
+        print(
+            f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{'' if entry.rank is None else entry.rank:<6}{printable(entry.target)}"
+        )
+    for log in sorted(home().glob("*.log")):
+        print(f"{log.stem} ended while detached; tdebug attach {log.stem} prints its output")
+    return 0
+
+
+def _samples() -> dict[str, Path]:
+    package = Path(__file__).resolve().parent.parent
+    folder = next(path for path in (package / "sample_models", package.parent / "sample_models") if path.is_dir())
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def sample(name: str) -> str:
+    samples = _samples()
+    name = name.removesuffix(".py").replace("-", "_").lower()
+    if name not in samples:
+        raise Refusal(
+            f"there is no sample {name}; try {', '.join(difflib.get_close_matches(name, samples, 1) or samples)}"
+        )
+    return str(samples[name])
+
+
+def list_samples() -> int:
+    for name, path in _samples().items():
+        summary = (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+        print(f"{name:20}{summary}")
+    print("\nOpen one with: tdebug demo NAME")
+    return 0
+
+
+def print_completion(shell: str) -> int:
+    verbs = [verb for verb in USAGES if verb != "open"]
+    words = {verb: parser_for(verb).flags() for verb in USAGES}
+    words["open"] += verbs
+    words["demo"] += _samples()
+    if shell == "fish":
+        for verb, choices in words.items():
+            when = (
+                f"__fish_seen_subcommand_from {verb}"
+                if verb != "open"
+                else f"not __fish_seen_subcommand_from {' '.join(verbs)}"
+            )
+            print(f"complete -c tdebug -n '{when}' -a '{' '.join(choices)}'")
+        return 0
+    cases = "".join(f"    {verb}) choices='{' '.join(words[verb])}';;\n" for verb in verbs)
+    print("autoload -U +X bashcompinit && bashcompinit\n" * (shell == "zsh"), end="")
+    print(f"""_tdebug() {{
+  local choices='{" ".join(words["open"])}' word="${{COMP_WORDS[COMP_CWORD]}}"
+  [ "$COMP_CWORD" -gt 1 ] && case "${{COMP_WORDS[1]}}" in
+{cases}  esac
+  COMPREPLY=($(compgen -W "$choices" -- "$word"))
+  [ "${{word#-}}" = "$word" ] && while IFS= read -r file; do COMPREPLY+=("$file"); done < <(compgen -f -- "$word")
+  return 0
+}}
+complete -o filenames -F _tdebug tdebug""")
+    return 0

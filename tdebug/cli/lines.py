@@ -1,0 +1,111 @@
+"""The front end without a screen: `--batch`, `check`, and commands on a pipe."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from rich.console import Console as Printer
+from rich.text import Text
+
+from tdebug.client.console import Console, Result
+from tdebug.client.data import to_json
+from tdebug.client.debuggee import Debuggee
+from tdebug.client.moving import stopped
+from tdebug.protocol import wire
+from tdebug.protocol.options import Refusal
+from tdebug.render.text import SUSPECT, Look, safe, to_ascii, wrap
+
+
+class Lines:
+    def __init__(self, debuggee: Debuggee, json: bool, ascii: bool, theme: str | None = None) -> None:
+        self.debuggee, self.json = debuggee, json
+        self.look = Look.of_terminal(sys.stdout.isatty(), ascii, theme)
+        self.console = Console(debuggee, self.look, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
+        self.failed = False
+        self._noted = 0
+        debuggee.on_output = self._program_wrote
+        debuggee.open()
+
+    def _program_wrote(self, output: wire.Output) -> None:
+        stream = sys.stderr if self.json or output.stderr else sys.stdout
+        try:
+            stream.buffer.write(output.data)
+            stream.buffer.flush()
+        except BrokenPipeError:
+            return
+
+    def write(self, lines: list[Text], stream: TextIO | None = None) -> None:
+        stream = stream or sys.stdout
+        system: Any = {0: None, 16: "standard", 256: "256"}.get(self.look.colors if stream.isatty() else 0, "truecolor")
+        printer = Printer(color_system=system, force_terminal=bool(system), soft_wrap=True)
+        for line in map(safe, lines):
+            with printer.capture() as captured:
+                printer.print(line, end="")
+            text = captured.get().rstrip(" ")
+            print(to_ascii(text) if self.look.ascii else text, file=stream)
+        stream.flush()
+
+    def start(self) -> None:
+        """Wait for the first stop. Raises Refusal if the target cannot be opened."""
+        self.debuggee.wait()
+        self.debuggee.current.drain()
+        status = self.debuggee.status
+        if status.state == "refused":
+            raise Refusal(status.activity)
+        if status.state == "exited" and status.kind != "run" and status.stop:
+            raise Refusal(status.stop.message)
+        self._say_notes()
+        signal.signal(signal.SIGINT, self._interrupt)
+        if status.stop and (status.stop.reason == "fault") and status.kind != "saved":
+            self.failed = True
+            self.write(stopped(self.console).lines, sys.stderr if self.json else None)
+
+    def _say_notes(self) -> None:
+        notes = self.debuggee.status.notes
+        for note in notes[self._noted :]:
+            self.write(wrap(f"tdebug: {note}", 10_000, SUSPECT), sys.stderr)
+        self._noted = len(notes)
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        """The first Ctrl-C pauses. A second, while that is pending, ends tdebug."""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=self.debuggee.interrupt, daemon=True).start()
+
+    def run(self, line: str, quiet: bool = False) -> Result:
+        result = self.console.run(line)
+        signal.signal(signal.SIGINT, self._interrupt)
+        self.debuggee.current.drain()
+        self._say_notes()
+        stop = result.data.get("stop") if result.moved else None
+        self.failed |= not result.ok or bool(stop and stop["reason"] == "fault")
+        if quiet:
+            return result
+        if self.json:
+            print(to_json({"command": line, "ok": result.ok, **result.data}), flush=True)
+        else:
+            self.write(result.lines, sys.stdout if result.ok else sys.stderr)
+        return result
+
+    def typed(self) -> Iterator[str]:
+        """Commands from standard input, with a prompt if a person is there."""
+        if os.isatty(0) and not self.json:
+            self.write(stopped(self.console).lines)
+        while self.debuggee.status.state != "exited":
+            if os.isatty(0):
+                print("(tdebug) ", end="", file=sys.stderr, flush=True)
+            line = sys.stdin.readline()
+            if not line:
+                return
+            if (line := line.strip().lstrip("\ufeff")) and not line.startswith("#"):
+                yield line
+
+    def exit_status(self) -> int:
+        status = self.debuggee.status
+        code = status.stop.status if status.state == "exited" and status.stop else 0
+        if status.kind == "run" and code:
+            return code if code > 0 else 128 - code
+        return int(self.failed or code != 0)

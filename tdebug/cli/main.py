@@ -1,0 +1,162 @@
+"""The `tdebug` command. It starts the program before it imports anything slow, so the two load side by side."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from argparse import Namespace
+from typing import NoReturn
+
+from tdebug.cli import arguments, extras
+from tdebug.protocol.launch import Diff, Launch, Script
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.places import Place, home
+from tdebug.supervisor import registry, start
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = _dispatch(*arguments.parse(sys.argv[1:] or ["--help"]))
+        sys.stdout.flush()
+    except Refusal as refusal:
+        print(f"tdebug: {extras.printable(str(refusal))}", file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    os._exit(status)  # A thread may still be waiting on a socket or the keyboard.
+
+
+def _has_screen() -> bool:
+    return os.isatty(0) and os.isatty(1) and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
+
+
+def _dispatch(verb: str, options: Namespace) -> int:
+    if verb == "completion":
+        return extras.print_completion(options.shell)
+    if verb == "ls":
+        return extras.list_programs(options.json)
+    if verb == "demo" and options.target is None:
+        return extras.list_samples()
+    if verb in ("attach", "kill"):
+        return _attach(verb, options)
+    launch = _launch(verb, options)
+    screen = verb != "check" and _has_screen() and not (options.batch or options.json)
+    if verb == "run" and not (options.batch or options.json) and (not screen or "LOCAL_RANK" in os.environ):
+        _run_unattended(launch, options.commands)
+    place = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
+    return _front_end(verb, [place], options, screen)
+
+
+def _launch(verb: str, options: Namespace) -> Launch:
+    launch = Launch(
+        kind="model", target="", memory=options.memory, eager=options.eager, ignore=options.ignore, export=options.export,
+        catch=verb not in ("check", "diff"),
+    )  # fmt: skip
+    if verb == "run":
+        argv = options.argv[options.argv[:1] == ["--"] :]
+        if not argv or not (options.module or os.path.exists(argv[0])):
+            raise Refusal(f"cannot run {argv[0]}: no such file" if argv else "name a script: tdebug run train.py")
+        saved = options.save_on_fault and os.path.abspath(os.path.expanduser(options.save_on_fault))
+        if saved and not os.access(os.path.dirname(saved), os.W_OK):
+            raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
+        launch.kind, launch.target = "run", argv[0]
+        launch.script = Script(
+            argv=argv, module=options.module, pause=not (options.no_pause or saved), watch=options.watch != "off",
+            record=options.record, save_on_fault=saved,
+        )  # fmt: skip
+        return launch
+    launch.target = extras.sample(options.target) if verb == "demo" else options.target
+    launch.options = arguments.load_options(launch.target, options)
+    if verb == "diff":
+        if not (options.other or options.against):
+            raise Refusal("diff needs a second target, or --against='OPTIONS' to run the same one another way")
+        parser = arguments.Parser(prog="tdebug diff", add_help=False, allow_abbrev=False)
+        arguments.add_model_options(parser)
+        against = parser.parse_args(arguments.split_options(options.against, "--against"))
+        other = arguments.load_options(options.other or launch.target, options, against)
+        launch.kind = "diff"
+        launch.diff = Diff(
+            other=other, renames=options.renames, rtol=options.rtol, atol=options.atol,
+            own_inputs=against.inputs is not None or against.seed is not None,
+            own_weights=against.weights is not None or against.seed is not None,
+        )  # fmt: skip
+    elif launch.target.lower().endswith(".tdb"):
+        launch.kind = "saved"
+    return launch
+
+
+def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
+    """Become the script, so that its stdin, output, signals and exit status are exactly its own."""
+    place, command = start.prepare_unsupervised(launch)
+    if commands:
+        client = [sys.executable, "-m", "tdebug", "attach", place.id, "--only", "--batch"]
+        client += [f"--command={line}" for line in commands]
+        subprocess.run(["sh", "-c", '"$@" &', "sh", *client], stdin=subprocess.DEVNULL, stdout=2, check=True)
+    start.become(command)
+
+
+def _attach(verb: str, options: Namespace) -> int:
+    log = Place(home() / options.id).log if options.id and options.id.isalnum() else None
+    if verb == "attach" and log and log.is_file():
+        sys.stdout.buffer.write(log.read_bytes())
+        return 0
+    places = [place for place in registry.find(options.id) if not options.only or place.id.startswith(options.id or "")]
+    if verb == "attach":
+        return _front_end(verb, places, options, _has_screen() and not (options.batch or options.json))
+    from tdebug.client.debuggee import Debuggee
+
+    debuggee = Debuggee(places)
+    debuggee.open()
+    debuggee.kill()
+    return 0
+
+
+def _front_end(verb: str, places: list[Place], options: Namespace, screen: bool) -> int:
+    from tdebug.client.debuggee import Debuggee
+
+    debuggee = Debuggee(places)
+    if screen:
+        from tdebug.ui.terminal import show_screen
+
+        return show_screen(debuggee, options.commands, options.ascii, options.theme)
+    from tdebug.cli.lines import Lines
+    from tdebug.client.data import to_json
+
+    keep = verb == "attach"
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    lines = Lines(debuggee, options.json, options.ascii, getattr(options, "theme", None))
+    try:
+        lines.start()
+        if verb == "check" or (verb == "diff" and not options.commands):
+            while verb == "check" and (stop := debuggee.status.stop) and stop.phase != "done" and not stop.finding:
+                if not lines.run("continue", quiet=True).ok or debuggee.status.kind == "saved":
+                    break
+            if debuggee.status.state == "exited" and debuggee.status.stop:
+                raise Refusal(debuggee.status.stop.message)
+            result = lines.run("findings" if verb == "check" else "compare", quiet=True)
+            if not result.ok:
+                raise Refusal(result.data["error"])
+            print(to_json({"version": 1, **result.data})) if options.json else lines.write(result.lines)
+            faults = [finding for finding in result.data.get("findings", []) if finding.severity != "note"]
+            return int(bool(faults or result.data.get("first_divergence")))
+        typed = lines.typed() if not options.batch and not (verb == "run" or options.json and options.commands) else []
+        for line in itertools.chain(options.commands, typed):
+            if leave := lines.run(line).leave:
+                keep = leave == "detach"
+                break
+        if keep and verb != "attach":
+            print(f"tdebug: to return, use: tdebug attach {debuggee.current.place.id}", file=sys.stderr)
+        diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
+        return 1 if diverged else lines.exit_status()
+    except SystemExit as signalled:
+        keep = keep or signalled.code == 128 + signal.SIGHUP and debuggee.status.kind == "run"
+        return int(signalled.code or 0)
+    finally:
+        if not keep:
+            debuggee.end()

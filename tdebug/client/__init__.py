@@ -1,0 +1,1 @@
+"""The connection to a program, and the command language."""

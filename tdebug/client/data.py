@@ -1,0 +1,56 @@
+"""Records as the JSON that people script against."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from tdebug.protocol.tensors import TensorInfo
+from tdebug.protocol.views import Shown, Stop
+
+
+def tensor_data(info: TensorInfo) -> dict[str, Any]:
+    layout, stats = info.layout, info.stats
+    data = {
+        "name": info.name, "shape": layout.shape, "dtype": layout.dtype, "device": layout.device, "stride": layout.stride,
+        "offset": layout.offset, "contiguous": layout.contiguous, "requires_grad": layout.requires_grad,
+    }  # fmt: skip
+    data |= {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "zeros", "nan", "inf")}
+    extras = {"kind": layout.kind, "grad_fn": info.grad_fn, "relation": info.relation, "missing": info.missing}
+    return data | {key: value for key, value in (extras | {"note": stats and stats.note}).items() if value}
+
+
+def shown_data(shown: Shown) -> dict[str, Any]:
+    if shown.error:
+        return {"error": shown.error}
+    data: dict[str, Any] = {"text": shown.text}
+    if shown.tensor:
+        data["tensor"] = tensor_data(shown.tensor)
+    if shown.plain:
+        data["value"] = shown.value
+    return data | ({"notes": shown.notes} if shown.notes else {})
+
+
+def stop_data(stop: Stop) -> dict[str, Any]:
+    always = ("reason", "phase", "when", "module", "root", "call", "step", "file", "line")
+    data = {name: getattr(stop, name) for name in always}
+    for name in ("op", "rank", "breakpoint", "finding", "status", "message", "history"):
+        if (value := getattr(stop, name)) is not None and value != "" and value is not False:
+            data[name] = value
+    if stop.displays:
+        data["displays"] = [{"expression": shown.expression, **shown_data(shown)} for shown in stop.displays]
+    return data
+
+
+def to_json(data: Any) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        if isinstance(item, dict):
+            return {key: plain(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return [plain(value) for value in item]
+        return plain(msgspec.structs.asdict(item)) if isinstance(item, msgspec.Struct) else item
+
+    return json.dumps(plain(data))

@@ -1,0 +1,1 @@
+"""Record and size in, lines of Rich text out. The screen and line mode share it."""

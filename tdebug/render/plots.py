@@ -1,0 +1,78 @@
+"""The only user of plotext, which aborts the process on a NaN: nothing reaches it but numbers from 0 to 1."""
+
+import math
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+from rich.text import Text
+
+from tdebug.render.text import ACCENT, DIM, FAULT, Look, figure
+
+_one_figure = threading.Lock()
+MARGIN = 9
+
+
+@lru_cache(64)
+def _canvas(xs: tuple[float, ...], ys: tuple[float, ...], width: int, height: int, marker: str) -> tuple[str, ...]:
+    """Bars if the marker is "bar"; otherwise a line."""
+    import plotext  # It takes a third of a second.
+
+    with _one_figure:
+        plotext.terminal.limit(False, False)
+        plot = plotext.figure
+        plot.clear()
+        plot.theme("colorless")
+        plot.plot_size(width, height)
+        plot.axes(False)
+        for axis in "xy":
+            plot.ruler(axis).frequency(0)
+            plot.ruler(axis).lim(0, 1)
+        if xs and marker == "bar":
+            plot.draw(plot.signal(list(xs), list(ys), marker="█").fillx())
+        elif xs:
+            plot.draw(plot.signal(list(xs), list(ys), marker=marker).lines())
+        rows = Text.from_ansi(plot.build().string()).plain.split("\n")
+    return tuple(row.ljust(width)[:width] for row in (rows + [""] * height)[:height])
+
+
+def _framed(rows: Sequence[str], top: str, bottom: str, left: str, right: str, middle: str = "") -> list[Text]:
+    labels = [top, *[""] * (len(rows) - 2), bottom]
+    lines = [Text.assemble((f"{label:>{MARGIN - 1}}│", DIM), (row, ACCENT)) for label, row in zip(labels, rows)]
+    room = len(rows[0]) - len(left) - len(right)
+    between = middle.center(room) if len(middle) + 2 <= room else " " * max(room, 1)
+    return [*lines, Text(" " * MARGIN + left + between + right, DIM)]
+
+
+def bars(counts: Sequence[int], low: float, high: float, height: int, log: bool) -> list[Text]:
+    """One column for each count. A count that is not zero always shows."""
+    sizes = [math.log1p(count) if log else count for count in counts]
+    present = [(column, size / max(sizes)) for column, size in enumerate(sizes) if size]
+    xs = tuple(column / max(1, len(counts) - 1) for column, _ in present)
+    rows = list(_canvas(xs, tuple(size for _, size in present), len(counts), max(2, height - 1), "bar"))
+    slight = {column: size * len(rows) for column, size in present if size * len(rows) < 1}
+    rows[-1] = "".join("▁▂▃▄▅▆▇█"[int(slight[n] * 8)] if n in slight else cell for n, cell in enumerate(rows[-1]))
+    return _framed(
+        rows, figure(max(counts)), "log" if log else "0", figure(low), figure(high), figure(low / 2 + high / 2)
+    )
+
+
+def line(
+    values: Sequence[float], width: int, height: int, look: Look, log: bool, ends: tuple[str, str],
+    limits: tuple[float, float] | None = None,
+) -> list[Text]:  # fmt: skip
+    """A NaN or Inf is marked along the top; on a log scale, so is a zero along the bottom."""
+    width, height = max(4, width - MARGIN), max(2, height - 1)
+    xs = [number / max(1, len(values) - 1) for number in range(len(values))]
+    drawn = [(x, y) for x, y in zip(xs, values) if math.isfinite(y) and (y > 0 or not log)]
+    low, high = limits or (min((y for _, y in drawn), default=0.0), max((y for _, y in drawn), default=0.0))
+    scale = math.log10 if log else lambda y: y / 2  # Halved, so that a difference cannot overflow.
+    span = scale(high) - scale(low) if drawn else 0
+    ys = tuple(min(1.0, max(0.0, (scale(y) - scale(low)) / span)) if span else 0.5 for _, y in drawn)
+    rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if look.ascii else "braille")
+    lines = _framed(rows, *((figure(high), figure(low)) if drawn else ("", "")), *ends)
+    for x, y in zip(xs, values):
+        if not math.isfinite(y) or (log and y <= 0):
+            row, column = 0 if y else height - 1, MARGIN + round(x * (width - 1))
+            lines[row] = lines[row][:column] + Text("✗" if y else "∅", FAULT if y else DIM) + lines[row][column + 1 :]
+    return lines

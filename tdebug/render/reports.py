@@ -1,0 +1,158 @@
+"""Stops, findings, stacks, breakpoints and source."""
+
+from functools import lru_cache
+
+from rich.text import Text
+
+from tdebug.protocol.views import Breakpoint, Finding, Link, Origin, SourceText, Stop
+from tdebug.render import tensors
+from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, SEVERITY, SUSPECT, flow, place, wrap
+
+_TOKEN_STYLES = {"Keyword": "magenta", "String": "green", "Number": "cyan", "Comment": DIM, "Function": ACCENT,
+                 "Class": ACCENT, "Builtin": "cyan", "Decorator": DIM, "Word": "magenta"}  # fmt: skip
+
+
+def position(stop: Stop) -> str:
+    if stop.reason == "exit":
+        return stop.message or f"the program exited with status {stop.status}"
+    if stop.phase == "done":
+        return "backward is done" if "no backward" not in stop.message else "the run is done"
+    name = stop.module or stop.root
+    if stop.finding and stop.finding.kind == "exception":
+        return f"exception in {name or 'the program'}"
+    if stop.call is None or (stop.reason == "fault" and stop.phase == "backward"):
+        return f"at {place(stop.file, stop.line)}" if stop.file else "in the program"
+    if stop.op:
+        return f"{stop.when} {stop.op}" + (f" in {name}" if name else "")
+    return f"{stop.when} {name}"
+
+
+def stop_heading(stop: Stop, steps: bool) -> list[Text]:
+    style = FAULT if stop.reason == "fault" or stop.status else GOOD
+    why = {"breakpoint": f"breakpoint {stop.breakpoint}", "interrupt": "interrupted", "fault": "fault"}.get(stop.reason)
+    if stop.reason == "end" and stop.phase == "forward" and not stop.message:
+        why = "end of forward"
+    extras = ["" if stop.phase == "done" else stop.phase, f"step {stop.step}" * steps, why or ""]
+    extras.append("" if stop.rank is None else f"rank {stop.rank}")
+    return [
+        Text(position(stop), f"bold {style}"),
+        *(Text(extra, DIM) for extra in extras),
+        Text("history" * stop.history, SUSPECT),
+    ]
+
+
+def stop_lines(stop: Stop, width: int, steps: bool) -> list[Text]:
+    lines = flow([*stop_heading(stop, steps), Text(place(stop.file, stop.line), DIM)], width)
+    if stop.source and not stop.finding and stop.phase != "done":
+        lines.append(Text("    ").append_text(highlight(stop.source)[0]))
+    for info in stop.outputs:
+        lines += flow([Text(info.name, "bold"), *tensors.summary(info)], width, "    ")
+    return lines + stop_news(stop, width)
+
+
+def stop_news(stop: Stop, width: int) -> list[Text]:
+    """What a stop has to say beyond where it is."""
+    lines = wrap(stop.message, width, SUSPECT) if stop.message and stop.reason != "exit" else []
+    lines += finding_lines(stop.finding, width) if stop.finding else []
+    return lines + [line for shown in stop.displays for line in tensors.shown(shown, width, named=True)]
+
+
+def finding_title(finding: Finding) -> list[Text]:
+    glyph, style = SEVERITY[finding.severity]
+    where = finding.module or finding.root or ("the loss" if finding.module == "" else "")
+    return [
+        Text(f"{glyph} {finding.kind}", style if finding.severity != "note" else "bold"),
+        Text(where, "bold"),
+        Text(place(finding.file, finding.line), ACCENT),
+        Text(f"step {finding.step}" if finding.step else "", DIM),
+        Text("" if finding.rank is None else f"rank {finding.rank}", DIM),
+    ]
+
+
+def finding_lines(finding: Finding, width: int, unfolded: bool = False) -> list[Text]:
+    lines = flow(finding_title(finding), width)
+    if finding.source:
+        source = Text.assemble(("  │ ", DIM), highlight(finding.source)[0])
+        source.truncate(width, overflow="ellipsis")
+        lines.append(source)
+    lines += wrap(finding.message, width, indent="  ")
+    lines += [line for detail in finding.details for line in wrap(detail, width, DIM, "    ")]
+    lines += wrap(f"Fix: {finding.hint}", width, GOOD, "  ") if finding.hint else []
+    if finding.consequences and not unfolded:
+        kinds = ", ".join(dict.fromkeys(other.kind for other in finding.consequences))
+        lines += wrap(f"▸ it also causes: {kinds}", width, DIM, "  ")
+    for other in finding.consequences if unfolded else ():
+        lines += wrap(f"▾ and so, {other.kind}: {other.message}", width, DIM, "  ")
+    return lines
+
+
+def findings_lines(findings: list[Finding], width: int) -> list[Text]:
+    lines = [line for finding in findings for line in [*finding_lines(finding, width, unfolded=True), Text()]]
+    counts = [(sum(finding.severity == severity for finding in findings), severity) for severity in SEVERITY]
+    total = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for count, severity in counts if count)
+    return [*lines, Text(total) if findings else Text("✓ Nothing wrong was found.", GOOD)]
+
+
+def link_items(link: Link) -> list[Text]:
+    number = "" if link.call is None else f"#{link.call}"
+    inside = f"in {link.module}" if link.module and not link.label.startswith(link.module) else ""
+    return [Text(number, DIM), Text(link.label, "bold"), Text(inside, DIM), Text(place(link.file, link.line), ACCENT)]
+
+
+def link_lines(link: Link, width: int, indent: str = "") -> list[Text]:
+    lines = flow(link_items(link), width, indent)
+    return lines + [Text(indent + "    ").append_text(highlight(link.source)[0])] * bool(link.source)
+
+
+def stack_lines(links: list[Link], width: int) -> list[Text]:
+    return [line for link in links for line in link_lines(link, width, "▶ " if link.current else "  ")[:1]]
+
+
+def origin_lines(origin: Origin, width: int) -> list[Text]:
+    lines = link_lines(origin.producer, width)
+    for info, maker in origin.operands:
+        lines += flow([Text("from", DIM), Text(info.name), *tensors.summary(info)], width, "  ")
+        lines += flow(link_items(maker), width, "      ")
+    return lines + [
+        line for user in origin.consumers for line in flow([Text("used by", DIM), *link_items(user)], width, "  ")
+    ]
+
+
+def breakpoint_line(point: Breakpoint) -> Text:
+    facts = [
+        point.phase == "backward" and "in backward", point.condition and f"if {point.condition}", point.temporary and "once",
+        not point.enabled and "disabled", point.ignore and f"ignoring {point.ignore}", point.hits and f"hit {point.hits}×",
+    ]  # fmt: skip
+    rest = "".join(f"  {fact}" for fact in facts if fact)
+    return Text.assemble(
+        (f"● {point.number} ", "red" if point.enabled else DIM), f"{point.when} ", (point.pattern, "bold"), (rest, DIM)
+    )
+
+
+@lru_cache(32)
+def highlight(source: str) -> list[Text]:
+    from pygments.lexers.python import PythonLexer
+
+    text = Text()
+    for _, token, part in PythonLexer().get_tokens_unprocessed(source.expandtabs(4) + "\n"):
+        text.append(part, next((_TOKEN_STYLES[kind] for kind in token if kind in _TOKEN_STYLES), ""))
+    return list(text.split("\n", allow_blank=True))
+
+
+def source_lines(source: SourceText, height: int) -> list[Text]:
+    """The lines around the current one, without the indentation that they share."""
+    here = source.line - source.first
+    start = max(0, min(here - (height - 1) // 2, len(source.lines) - height))
+    shown = range(start, min(start + height, len(source.lines)))
+    colored = highlight("\n".join(source.lines))
+    margin = min(
+        (len(colored[n].plain) - len(colored[n].plain.lstrip()) for n in shown if colored[n].plain.strip()), default=0
+    )
+    digits = len(str(source.first + shown.stop))
+    return [
+        Text.assemble(
+            ("▶", "bold green") if n == here else " ", (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
+            colored[n][margin:],
+        )
+        for n in shown
+    ]  # fmt: skip

@@ -1,0 +1,179 @@
+"""The lines of the lists: calls, graph, gradients, and two runs compared."""
+
+import math
+import re
+
+from rich.text import Text
+
+from tdebug.protocol.views import CallRow, Comparison, GradientFlow, GradientRow, GraphRow, Pair, Point
+from tdebug.render import plots
+from tdebug.render.text import (
+    ACCENT,
+    DIM,
+    FAULT,
+    GOOD,
+    SEVERITY,
+    SUSPECT,
+    Look,
+    dimensions,
+    figure,
+    fit,
+    place,
+    wrap,
+)
+
+NUMBER = 8
+_LANE_COLORS = ("color(32)", "magenta", "green", "cyan")
+_STATES = {
+    "ok": ("", ""), "zero": ("∅ zero", SUSPECT), "none": ("✗ no gradient", FAULT), "frozen": ("· frozen", DIM),
+    "nonfinite": ("✗ NaN or Inf", FAULT), "unknown": ("not kept", DIM),
+}  # fmt: skip
+_VERDICTS = {
+    "same": ("✓", GOOD), "rounding": ("≈", GOOD), "inherited": ("↓", SUSPECT), "diverges": ("✗", FAULT),
+    "unpaired": ("≠", SUSPECT), "unknown": ("?", DIM),
+}  # fmt: skip
+
+
+def _number(value: float | None, style: str = "") -> tuple[str, str]:
+    text = "" if value is None else figure(value, 2)
+    return f"{text:>{NUMBER}}", FAULT if value is not None and not math.isfinite(value) else style
+
+
+def call_columns(width: int, gradients: bool) -> list[str]:
+    """The figures that fit at the right of each call."""
+    if width >= 46:
+        return ["std", "grad"] if gradients else ["std"]
+    return [] if width < 30 else ["grad"] if gradients else ["std"]
+
+
+def call_row(row: CallRow, width: int, columns: list[str], current: bool = False) -> Text:
+    mark = (
+        SEVERITY[row.severity]
+        if row.severity
+        else ("▲", SUSPECT)
+        if row.nonfinite
+        else ("✎", SUSPECT)
+        if row.edited
+        else " "
+    )
+    line = Text.assemble(("●", "red") if row.breakpoint else " ", ("▶", "bold green") if current else mark)
+    room = width - 2 - NUMBER * len(columns)
+    fold = {"open": "▾ ", "closed": "▸ ", "": "· " if row.kind != "module" else "  "}[row.fold]
+    indent = " " * min(row.depth, room // 4)
+    shape = dimensions(row.shape)
+    if len(indent) + 2 + min(len(row.label), 10) + 1 + len(shape) > room:
+        shape = ""  # Left out, since half a shape would mislead.
+    left = room - len(indent) - 2 - (len(shape) + 1 if shape else 0)
+    label = fit(row.label, left, tail=True).rstrip()
+    spare = left - Text(label).cell_len
+    line.append(indent + fold, DIM).append(label, "" if row.kind == "module" else "italic")
+    line.append(" " + fit(row.type, spare - 1) if spare > 4 else " " * spare, DIM)
+    line.append(" " + shape if shape else "", ACCENT)
+    for column in columns:
+        line.append(*_number(getattr(row, column), "magenta" if column == "grad" else ""))
+    if row.call is None:
+        line.stylize(DIM, 2)
+    return line
+
+
+def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
+    line = Text.assemble(("▶", "bold green") if row.current else " ")
+    for column, glyph in enumerate(row.lanes.ljust(lanes)):
+        line.append(glyph, _LANE_COLORS[column // 2 % len(_LANE_COLORS)] if glyph not in "●○" else "bold")
+    shape = dimensions(row.shape)
+    room = width - line.cell_len - 1 - (NUMBER if row.grad is not None else 0)
+    shape = " " + shape if len(shape) + 12 < room else ""
+    label = re.sub(r"Backward\d*", "", row.label)
+    words = Text.assemble((f"▸ {label}" if row.folded else label, "bold" if row.folded else ""))
+    leaves = " ← " + ", ".join(row.leaves) if row.leaves else ""
+    if row.module:
+        words.append(
+            " " + fit(row.module, max(8, room - len(shape) - words.cell_len - 1 - min(len(leaves), 18)), True).rstrip(),
+            DIM,
+        )
+    words.append(leaves, GOOD)
+    words.truncate(max(1, room - len(shape)), overflow="ellipsis", pad=True)
+    line.append(" ").append_text(words).append(shape, ACCENT)
+    return line.append(*_number(row.grad, "magenta")) if row.grad is not None else line
+
+
+def gradient_plots(flow: GradientFlow, width: int, height: int, look: Look) -> list[Text]:
+    """`height` is for each of the two plots, with its title."""
+    lines = wrap(f"gradients of {flow.scalar}", width, SUSPECT if "guess" in flow.scalar else DIM)
+    for name, norms in (("activations", flow.activations), ("parameters", flow.parameters)):
+        if norms:
+            lines.append(Text.assemble((name, "bold"), ("  norm by depth, log scale", DIM)))
+            lines += plots.line(norms, width, height - 1, look, True, ("input", "output"))
+    return lines
+
+
+def gradient_heading(width: int, activations: bool, sort: str) -> Text:
+    name = f"{'activation' if activations else 'parameter'} (by {sort})"
+    return Text(fit(name, width - 26) + f"{'norm':>13}{'grad/' + ('value' if activations else 'weight'):>13}", DIM)
+
+
+def gradient_row(row: GradientRow, width: int) -> Text:
+    state, style = _STATES[row.state]
+    figures = f"{state:>26}" if state else f"{figure(row.norm):>13}{figure(row.ratio):>13}"
+    return Text.assemble(fit(row.name, width - 26, tail=True), (figures, style))
+
+
+def curves(losses: list[Point], norms: list[Point], width: int, height: int, look: Look) -> list[Text]:
+    lines = []
+    for name, points in (("loss", losses), ("gradient norm", norms)):
+        if points:
+            values = [v for p in points for v in ((p.low, p.high) if math.isfinite(p.last) else (p.last, p.last))]
+            finite = [value for value in values if math.isfinite(value)]
+            log = bool(finite) and min(finite) > 0 and max(finite) > 20 * min(finite)
+            lines.append(Text.assemble((name, "bold"), f"  {figure(points[-1].last, 4)}", ("  log scale" * log, DIM)))
+            lines += plots.line(values, width, height // 2 - 1, look, log, ("step 0", str(points[-1].step)))
+    return lines or wrap("The loss and the gradient norm appear here after the first backward pass.", width, DIM)
+
+
+def pair_heading(width: int) -> Text:
+    return Text(fit("  call", width - 30) + f"{'max abs':>10}{'relative':>10}{'came in':>10}", DIM)
+
+
+def pair_row(pair: Pair, width: int) -> Text:
+    names = dict.fromkeys(name or "(root)" for name in (pair.module, pair.other) if name is not None)
+    name = ("grad " if pair.phase == "backward" else "") + " → ".join(names)
+    only = f"only in {'A' if pair.other is None else 'B'}" if pair.verdict == "unpaired" else ""
+    figures = "".join(f"{figure(value, 2):>10}" for value in (pair.max_abs, pair.relative, pair.inherited))
+    glyph, style = _VERDICTS[pair.verdict]
+    line = Text.assemble(
+        (glyph + " ", style), fit(name, width - 32, tail=True), (f"{only:>30}", DIM) if only else figures
+    )
+    if pair.verdict == "diverges":
+        line.stylize(FAULT)
+    return line
+
+
+def divergence(comparison: Comparison, width: int) -> list[Text]:
+    first = comparison.first_divergence
+    if first is None:
+        worst = max((pair.relative or 0.0 for pair in comparison.calls), default=0.0)
+        outcome = f"the largest relative error is {figure(worst)}" if worst else "every paired tensor is identical"
+        lines = wrap(f"✓ No divergence: {outcome}.", width, GOOD)
+    else:
+        name = first.module or "the root"
+        other = f" (B: {first.other})" if first.other != first.module else ""
+        lines = wrap(
+            f"✗ First divergence: {name}{other}, in {first.phase}  {place(first.file, first.line)}", width, FAULT
+        )
+        if first.relative is not None:
+            lines += wrap(
+                f"Its {first.tensor} differs by {figure(first.relative)} (relative; at most {figure(first.max_abs)} in "
+                f"one element). {figure(first.inherited)} came in with its inputs; {figure(first.tolerance)} is allowed.",
+                width, indent="  ",
+            )  # fmt: skip
+        lines += wrap(first.note, width, indent="  ") if first.note else []
+    return lines + [line for note in comparison.notes for line in wrap(note, width, DIM)]
+
+
+def error_plot(comparison: Comparison, width: int, height: int, look: Look) -> list[Text]:
+    errors = [pair.relative for pair in comparison.calls if pair.phase == "forward" and pair.relative is not None]
+    size = math.ceil(len(errors) / 240) or 1
+    runs = [errors[start : start + size] for start in range(0, len(errors), size)]
+    worst = [max(run) if all(map(math.isfinite, run)) else math.nan for run in runs]
+    title = Text.assemble(("relative error", "bold"), ("  by depth, log scale", DIM))
+    return [title, *plots.line(worst, width, height - 1, look, True, ("input", "output"))]

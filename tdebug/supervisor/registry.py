@@ -1,0 +1,62 @@
+"""Which programs are alive."""
+
+import os
+import time
+
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.places import Entry, Place, home
+
+STARTUP_SECONDS = 60
+LOG_SECONDS = 7 * 24 * 3600
+
+
+def _answers(place: Place, entry: Entry) -> bool:
+    """A process id can be reused, so a program that has begun to listen must still be listening."""
+    try:
+        if (place.folder / "agent").exists():
+            place.connect("agent").close()
+        else:
+            os.kill(entry.pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def alive() -> list[Entry]:
+    """Every live program, after clearing away what dead ones left."""
+    entries = []
+    for path in home().iterdir():
+        try:
+            age = time.time() - path.stat().st_mtime
+        except FileNotFoundError:
+            continue
+        place = Place(path)
+        if path.suffix == ".log" and age > LOG_SECONDS:
+            path.unlink(missing_ok=True)
+        elif (entry := place.entry()) and _answers(place, entry):
+            entries.append(entry)
+        elif entry and not _supervised(place) or (path / "launch").exists() and not entry and age > STARTUP_SECONDS:
+            place.remove()
+    return sorted(entries, key=lambda entry: (entry.group, entry.rank or 0, entry.pid))
+
+
+def _supervised(place: Place) -> bool:
+    """Whether a supervisor is still there to report the death and clear up."""
+    try:
+        place.connect("supervisor").close()
+    except OSError:
+        return False
+    return True
+
+
+def find(name: str | None) -> list[Place]:
+    """A program by its id, or the start of it, with the other ranks of its job. With no name, the only one."""
+    entries = alive()
+    chosen = [entry for entry in entries if name is None or entry.id.startswith(name) or name == str(entry.pid)]
+    jobs = {entry.group or entry.id for entry in chosen}
+    if len(jobs) != 1:
+        listing = "".join(f"\n  {entry.id}  {entry.state}  {entry.target}" for entry in entries)
+        if jobs:
+            raise Refusal(f"say which program:{listing}")
+        raise Refusal(f"no program has the id {name}{listing}" if name else "no program is being debugged")
+    return [Place(home() / entry.id) for entry in entries if (entry.group or entry.id) in jobs]

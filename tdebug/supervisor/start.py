@@ -1,0 +1,58 @@
+"""Starting a program: under a supervisor, or in place of this process."""
+
+import os
+import sys
+from typing import NoReturn
+
+from tdebug.protocol import wire
+from tdebug.protocol.launch import Launch
+from tdebug.protocol.places import Entry, Place
+from tdebug.supervisor.relay import Supervisor
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# The working directory must not shadow our imports, but tdebug itself may not be installed.
+_BOOT = f"""\
+import sys
+if not sys.path[0]: del sys.path[0]
+sys.path.append({_ROOT!r})
+import tdebug
+sys.path.pop()
+from tdebug.agent.main import main
+main()"""
+
+
+def _prepare(launch: Launch, how: str) -> tuple[Place, list[str]]:
+    place = Place.create()
+    (place.folder / "launch").write_bytes(wire.encode(launch))
+    return place, [sys.executable, "-c", _BOOT, str(place.folder), how]
+
+
+def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> Place:
+    """Call this before any thread starts: it forks, which is quicker than starting another Python."""
+    place, command = _prepare(launch, "supervised")
+    listener = place.listen("supervisor")
+    sys.stdout.flush()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.setsid()
+            if os.fork() == 0:  # Orphaned at once, so that it outlives the terminal and leaves no zombie.
+                supervisor = Supervisor(place, listener, command, pty, keep_stdin)
+                place.announce(Entry(id=place.id, pid=supervisor.pid, target=launch.target, state="loading"))
+                supervisor.run()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    listener.close()
+    return place
+
+
+def prepare_unsupervised(launch: Launch) -> tuple[Place, list[str]]:
+    place, command = _prepare(launch, "alone")
+    place.announce(Entry(id=place.id, pid=os.getpid(), target=launch.target, state="loading"))
+    return place, command
+
+
+def become(command: list[str]) -> NoReturn:
+    sys.stdout.flush()
+    os.execv(command[0], command)
