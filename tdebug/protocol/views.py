@@ -35,6 +35,7 @@ class Finding(Struct, kw_only=True):
     step: int = 0
     rank: int | None = None
     source: str = ""
+    classes: tuple[str, ...] = ()  # Those of its module, for `--ignore`.
     details: list[str] = []
     consequences: list["Finding"] = []
 
