@@ -6,9 +6,14 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from tdebug.diagnosis.backward import trace_gradient
+from tdebug.diagnosis.failures import explain_failure
+from tdebug.diagnosis.ignoring import ignored
+from tdebug.diagnosis.nonfinite import trace_nonfinite
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import Call, Pass, Recording
-from tdebug.recording.values import Value
+from tdebug.recording.log import Call, Recording
+
+__all__ = ["Rerun", "diagnose", "explain_failure", "ignored", "trace_gradient", "trace_nonfinite"]
 
 
 class Rerun(Protocol):
@@ -20,23 +25,3 @@ class Rerun(Protocol):
 
 def diagnose(recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str]) -> list[Finding]:
     return []
-
-
-def trace_nonfinite(recording: Recording, value: Value) -> Finding | None:
-    return None
-
-
-def trace_gradient(recording: Recording, this: Pass) -> Finding | None:
-    return None
-
-
-def explain_failure(recording: Recording) -> Finding:
-    failure = recording.failure
-    assert failure is not None
-    return Finding(
-        kind="exception", severity="error", module=None, file=failure.file, line=failure.line, message=failure.message
-    )
-
-
-def ignored(finding: Finding, ignore: Sequence[str]) -> bool:
-    return False

@@ -1,0 +1,197 @@
+"""Explains an exception by the operands of the op that raised it."""
+
+import re
+
+from tdebug.diagnosis.dataflow import (
+    COPIES,
+    ELEMENTWISE,
+    PERMUTES,
+    RESHAPES,
+    SELECTS,
+    argument,
+    input_name,
+    operands,
+    read,
+    source_of,
+    traced_ops,
+    verb,
+)
+from tdebug.diagnosis.shapes import Explanation, explain_shapes
+from tdebug.diagnosis.wording import depends_on_input, finding_at, move, op_name, operand_lines, origin, place, shape
+from tdebug.protocol.views import Finding
+from tdebug.recording.log import Call, Failure, Recording
+from tdebug.recording.values import Value
+
+MESSAGE_LIMIT = 400
+_ABOUT_DTYPE = re.compile(r"dtype|scalar type|type \(|result type|not implemented for '|must be long|Long", re.I)
+_ABOUT_INDEX = re.compile(r"out of (range|bounds)|smaller than num_classes|non-negative|device-side assert")
+
+
+def explain_failure(recording: Recording) -> Finding:
+    failure = recording.failure
+    assert failure is not None
+    call = recording.get(failure.call)
+    text = " ".join(failure.message.split())
+    raised = f"{failure.type}: {text[:MESSAGE_LIMIT]}{'...' * (len(text) > MESSAGE_LIMIT)}".rstrip(": ")
+    found = _in_backward(recording, failure, call) if failure.node else _in_forward(recording, failure, call)
+    details = operand_lines(recording, call) if call else []
+    if found is None:
+        found = Explanation(raised, "Look at the line and its variables: tdebug stops there after the exception.")
+    else:
+        details = [*found.details, *details, raised]
+    finding = finding_at(recording, found.blame or call, "exception", "error", found.message, found.hint, details)
+    if not (found.blame or (failure.node and finding.file)) and failure.file:
+        move(recording, finding, failure.file, failure.line)
+    if call is None and recording.top:
+        finding.module, finding.step = "", recording.calls[recording.top[-1]].step
+    return depends_on_input(recording, finding)
+
+
+def _in_forward(recording: Recording, failure: Failure, call: Call | None) -> Explanation | None:
+    if call is None or not call.inputs():
+        return None
+    text = failure.message
+    if "a leaf Variable that requires grad" in text:
+        subject = origin(recording, source_of(recording, call.inputs()[0], SELECTS | RESHAPES | PERMUTES)[0], call)
+        message = f"{op_name(call)} writes in place to {subject}, a leaf that requires grad."
+        return Explanation(message, "Make a new tensor, or do the write under torch.no_grad().")
+    if "numpy() on Tensor that requires grad" in text:
+        message = f"NumPy cannot take {origin(recording, call.inputs()[0], call)}, which requires grad."
+        return Explanation(message, "Use torch ops if a gradient must pass here; otherwise call .detach() first.")
+    if "device" in text and (found := _mismatch(recording, call, "device")):
+        return found
+    if _ABOUT_INDEX.search(text) and (found := _bad_index(recording, call)):
+        return found
+    if _ABOUT_DTYPE.search(text):
+        return _mismatch(recording, call, "dtype")
+    return explain_shapes(recording, call)
+
+
+def _mismatch(recording: Recording, call: Call, what: str) -> Explanation | None:
+    values = [*call.inputs(), *(call.state or {}).values()]
+    kinds: dict[str, Value] = {}
+    for value in values:
+        kinds.setdefault(getattr(value.layout, what), value)
+    if len(kinds) < 2 and what == "device":
+        return None
+    details = [_property_origin(recording, call, value, what) for value in kinds.values()]
+    indices = argument(call, 0, "input") if verb(call) == "embedding" else None
+    indices = argument(call, 1, "target") if verb(call) in ("cross_entropy", "nll_loss") else indices
+    if what == "dtype" and isinstance(indices, Value) and indices.layout.dtype != "int64":
+        message = f"{call.name} needs int64 indices, but got {indices.layout.dtype} {shape(indices)}."
+        return Explanation(message, "Convert them with .long().", [_property_origin(recording, call, indices, what)])
+    message = f"{op_name(call)} cannot work on {' together with '.join(kinds)}."
+    if what == "device":
+        hint = (
+            "Make new tensors with device=x.device, and keep constants with register_buffer so that .to() moves them."
+        )
+    else:
+        wanted = next((value.layout.dtype for value in values if value.name), None)
+        hint = f"Convert the input with .to(torch.{wanted})." if wanted else "Convert an operand with .to(dtype)."
+    return Explanation(message, hint, details)
+
+
+def _property_origin(recording: Recording, reader: Call, value: Value, what: str) -> str:
+    """A sentence on the first tensor in its history that had this dtype or device."""
+    held, op = getattr(value.layout, what), reader
+    while (maker := recording.get(value.producer)) and maker.id < op.id:
+        source = next((operand for operand in operands(maker) if getattr(operand.layout, what) == held), None)
+        if source is None:
+            break
+        value, op = source, maker
+    plain = not (value.name or value.producer is not None or input_name(recording, value, reader))
+    numpy = " NumPy's default is float64." if plain and held == "float64" else ""
+    return f"{held} comes from {origin(recording, value, reader)}, {shape(value)}.{numpy}"
+
+
+def _bad_index(recording: Recording, op: Call) -> Explanation | None:
+    name, first = verb(op), op.inputs()[0]
+    sizes, skipped, lowest, noun = first.layout.shape, None, 0, "Index"
+    if name in ("embedding", "embedding_bag") and isinstance(table := argument(op, 1, "weight"), Value):
+        indices, size = first, table.layout.shape[0]
+        holder, hint = (
+            f"{table.name or 'the table'} has {size} rows",
+            "Give the table at least {} rows, or mend the indices.",
+        )
+    elif name in ("cross_entropy", "nll_loss") and sizes:
+        indices, size, noun = argument(op, 1, "target"), sizes[min(1, len(sizes) - 1)], "Label"
+        skipped = (op.kwargs or {}).get("ignore_index", -100)
+        holder, hint = (
+            f"the scores {shape(first)} have {size} classes",
+            "Number labels from 0, or give the model {} outputs.",
+        )
+    elif name == "one_hot":
+        indices, size, noun = first, argument(op, 1, "num_classes", -1), "Label"
+        holder, hint = f"num_classes is {size}", "Number labels from 0, or pass num_classes={}."
+    elif name in ("gather", "scatter", "scatter_add", "index_select", "index_add", "getitem", "setitem") and sizes:
+        axis, indices = argument(op, 1, "dim"), argument(op, 2, "index")
+        if name.endswith("item"):
+            axis, indices = _indexed_axis(op.args[1], sizes)
+            lowest = -sizes[axis]
+        if not isinstance(axis, int) or not -len(sizes) <= axis < len(sizes):
+            return None
+        size = sizes[axis]
+        holder, hint = (
+            f"axis {axis} of {shape(first)} has size {size}",
+            "Mend the indices, or the axis that they index.",
+        )
+    else:
+        return None
+    tensor = read(indices) if isinstance(indices, Value) and not indices.layout.floating else None
+    if tensor is None or size < 1:
+        return None
+    wrong = (tensor < lowest) | (tensor >= size)
+    wrong = wrong if skipped is None else wrong & (tensor != skipped)
+    if not wrong.any():
+        return None
+    at = wrong.nonzero()[0].tolist()
+    message = (
+        f"{noun} {int(tensor[tuple(at)])} at {at} is out of range: {holder}, so the valid ones are 0 to {size - 1}."
+    )
+    source = source_of(recording, indices, COPIES | RESHAPES | PERMUTES | SELECTS)[0]
+    details = [
+        f"{int(wrong.sum()):,} of {tensor.numel():,} are out of range. They are {origin(recording, source, op)}."
+    ]
+    negative = int(tensor[tuple(at)]) < 0
+    hint = "Replace the negative ones; a loss can skip them with ignore_index." if negative else hint
+    return Explanation(message, hint.format(int(tensor.max()) + 1), details)
+
+
+def _indexed_axis(index: object, sizes: tuple[int, ...]) -> tuple[int, Value | None]:
+    """The first tensor of a subscript that goes beyond its axis."""
+    for axis, part in enumerate(index[: len(sizes)] if isinstance(index, tuple) else (index,)):
+        if part is None or part is ... or (isinstance(part, Value) and part.layout.dtype == "bool"):
+            break  # The later parts no longer line up with the axes.
+        stats = part.summary() if isinstance(part, Value) else None
+        if stats and not -sizes[axis] <= (stats.min or 0) <= (stats.max or 0) < sizes[axis]:
+            return axis, part
+    return 0, None
+
+
+def _in_backward(recording: Recording, failure: Failure, saver: Call | None) -> Explanation | None:
+    if saver is None:
+        return None
+    if "a second time" in failure.message:
+        message = f"Backward reached {place(saver)}, whose saved tensors an earlier backward has freed."
+        return Explanation(message, "Detach what is carried between steps, such as a hidden state, or sum the losses.")
+    stated = re.search(r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]", failure.message)
+    if stated is None:
+        return None
+    sizes = sorted(int(size) for size in re.findall(r"\d+", stated[1]))
+    held = [value for value in [*saver.outputs(), *saver.inputs()] if value.storage]
+    saved = [value for value in held if sorted(value.layout.shape) == sizes] or held
+    # An elementwise op keeps either its input or its result, and the message names the node that made that one.
+    if verb(saver) in ELEMENTWISE and (node := recording.nodes.get(failure.node or 0)) and node.name in failure.message:
+        saved = [value for value in saved if value in saver.outputs()] or saved
+    storages = {value.storage: value for value in saved}
+    for op in traced_ops(recording):
+        if op.id > saver.id and op.in_place and (lost := storages.get(op.outputs()[0].storage if op.outputs() else 0)):
+            message = f"{op_name(op)} overwrote a tensor {shape(lost)} that {place(saver)} had saved for backward."
+            lines = [("Saved", saver), ("Overwritten", op)]
+            details = [f"{what} at {place(by)}: {recording.source(by.file, by.line)}" for what, by in lines]
+            return Explanation(message, "Make a new tensor: x = x + y, inplace=False, or .clone() first.", details, op)
+    subject = next((value.name for value in saved if value.name), "a tensor")
+    message = f"{place(saver)} saved {subject} for backward, and code outside the recorded ops overwrote it."
+    return Explanation(
+        message, "If an optimizer.step() comes between this forward and its backward, move it after both."
+    )
