@@ -47,7 +47,8 @@ def _split(session: "Session", statement: str, at: int | None) -> tuple[str, Ten
     if isinstance(target, ast.Subscript):
         name = ast.unparse(target.value)
         if isinstance(tensor := scope.evaluate(name, place), Tensor):
-            index = scope.evaluate(f"__import__('numpy').s_[{ast.unparse(target.slice)}]", place)
+            subscript = ast.Subscript(ast.Name("__import__('numpy').s_"), target.slice)
+            index = scope.evaluate(ast.unparse(subscript), place)
             return name, tensor, index, source
     name = ast.unparse(target)
     if not isinstance(tensor := scope.evaluate(name, place), Tensor):

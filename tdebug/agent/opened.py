@@ -68,6 +68,7 @@ def run_model(session: Session, loaded: Loaded, backward: bool = True) -> Hit:
     session.controller.last_root = 0
     session.server.publish(notes=loaded.notes, guesses=["inputs"] * loaded.guessed_inputs)
     first = next(iter([*model.parameters(), *tensors_in((loaded.args, loaded.kwargs))]), torch.empty(0))
+    session.program.report("starting the model")
     engine.install()
     try:
         with torch.autocast(first.device.type, loaded.autocast) if loaded.autocast else nullcontext():

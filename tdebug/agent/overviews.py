@@ -37,8 +37,10 @@ def graph_rows(session: "Session", request: ReadGraph) -> GraphRows:
     if key not in session.cache:
         nodes = graph_nodes(session, request.handle, request.at)
         rows = graph.lay_out(recording, nodes, request.depth, set(request.toggled))
-        session.cache[key] = rows, {row.node.id: number for number, row in enumerate(rows)}
-    rows, row_of = session.cache[key]
+        owners = (recording.module_call(recording.get(node.call)) for node in nodes)
+        deepest = max((owner.depth for owner in owners if owner), default=1)
+        session.cache[key] = rows, {row.node.id: number for number, row in enumerate(rows)}, deepest
+    rows, row_of, deepest = session.cache[key]
     event = session.here.event
     ends = [value.edge[0] for value in [*call.outputs(), *call.inputs()] if value.edge] if call else []
     if event and event.node and call and call.id == event.call:
@@ -53,7 +55,7 @@ def graph_rows(session: "Session", request: ReadGraph) -> GraphRows:
     shown = [_graph_row(recording, row, rows) for row in rows[start : start + count]]
     if found is not None and start <= found < start + count:
         shown[found - start].current = True
-    return GraphRows(start, len(rows), shown, found)
+    return GraphRows(start, len(rows), shown, found, deepest)
 
 
 def _node_label(recording: Recording, row: graph.Row) -> str:
@@ -73,7 +75,7 @@ def _graph_row(recording: Recording, row: graph.Row, rows: list[graph.Row]) -> G
         lanes=row.lanes, label=_node_label(recording, row), module=call.path if call else "", shape=row.node.shape,
         call=call.id if call else None, folded=row.size if row.module else 0,
     )  # fmt: skip
-    owner = recording.module_call(call)
+    owner = recording.module_call(recording.get(row.module.parent) if row.module else call)
     shown.owner = owner.id if owner else None
     prefix = shown.module + "."
     shown.leaves = [] if row.module else [name.removeprefix(prefix) for name in row.leaves]

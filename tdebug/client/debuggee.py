@@ -92,6 +92,10 @@ class Debuggee:
                 self.current = next(rank for rank in self.ranks if rank.status.state == "paused")
         return True
 
+    def wait_until_loaded(self) -> None:
+        with self._condition:
+            self._condition.wait_for(lambda: self.status.state != "loading")
+
     def resume(self, request: Request[None], timeout: float | None) -> bool:
         """Move every paused rank. False if they were still running when the time ran out."""
         serials = [rank.status.serial for rank in self.ranks]

@@ -19,13 +19,42 @@ from tdebug.tensors import internals
 from tdebug.tensors.internals import Quiet
 
 # These take numbers out of a tensor, so they are recorded though they return none.
-ESCAPES = frozenset("item tolist numpy __array__ __bool__ __float__ __int__ __index__ equal allclose".split())
-_TENSOR_ATTRIBUTES = frozenset("T mT H mH data real imag".split())
+ESCAPES = frozenset(
+    ["item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose"]
+)
+_TENSOR_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag"])
 _QUESTIONS = frozenset(
-    "size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex ndimension "
-    "data_ptr untyped_storage __len__ __hash__ __set__ __delete__ __repr__ __format__ __reduce_ex__ __deepcopy__ "
-    "__setstate__ retain_grad _set_grad_enabled _make_subclass _parse_to device _is_view _record_function_enter_new "
-    "_record_function_exit".split()
+    [
+        "size",
+        "dim",
+        "numel",
+        "stride",
+        "storage_offset",
+        "element_size",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "ndimension",
+        "data_ptr",
+        "untyped_storage",
+        "__len__",
+        "__hash__",
+        "__set__",
+        "__delete__",
+        "__repr__",
+        "__format__",
+        "__reduce_ex__",
+        "__deepcopy__",
+        "__setstate__",
+        "retain_grad",
+        "_set_grad_enabled",
+        "_make_subclass",
+        "_parse_to",
+        "device",
+        "_is_view",
+        "_record_function_enter_new",
+        "_record_function_exit",
+    ]
 )
 
 

@@ -167,7 +167,22 @@ def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 
 
 _WRITING_METHODS = {"__setitem__"} | {
-    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+    f"__i{name}__"
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ]
 }
 _HARMLESS = {"requires_grad_", "share_memory_"}
 

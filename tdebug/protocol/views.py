@@ -180,6 +180,7 @@ class GraphRows(Struct):
     total: int
     rows: list[GraphRow]
     found: int | None = None
+    deepest: int = 1  # The greatest depth of a module in it.
 
 
 class GradientRow(Struct, kw_only=True):

@@ -10,7 +10,7 @@ from rich.text import Text
 from tdebug.protocol.tensors import Picture, Tile
 from tdebug.render import plots
 from tdebug.render.tensors import index_text
-from tdebug.render.text import DIM, FAULT, SUSPECT, Look, figure, fit, flow
+from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, Look, figure, fit, flow
 
 LEVELS = 12
 Color = tuple[int, int, int]
@@ -57,7 +57,7 @@ def _painter(picture: Picture, look: Look) -> Paint:
         if look.pixels:
             return "▀", _style(color(upper), None if lower is None else color(lower))
         share = max((value - base for value in both), key=abs) / reach
-        return _RAMPS[look.ascii][share < 0][min(4, math.ceil(abs(share) * 4 - 0.2))], "cyan" if share < 0 else "yellow"
+        return _RAMPS[look.ascii][share < 0][min(4, math.ceil(abs(share) * 4 - 0.2))], QUIET if share < 0 else SUSPECT
 
     return paint
 

@@ -46,12 +46,13 @@ def _framed(rows: Sequence[str], top: str, bottom: str, left: str, right: str, m
 
 def bars(counts: Sequence[int], low: float, high: float, height: int, log: bool) -> list[Text]:
     """One column for each count. A count that is not zero always shows."""
-    sizes = [math.log1p(count) if log else count for count in counts]
-    present = [(column, size / max(sizes)) for column, size in enumerate(sizes) if size]
-    xs = tuple(column / max(1, len(counts) - 1) for column, _ in present)
-    rows = list(_canvas(xs, tuple(size for _, size in present), len(counts), max(2, height - 1), "bar"))
-    slight = {column: size * len(rows) for column, size in present if size * len(rows) < 1}
-    rows[-1] = "".join("▁▂▃▄▅▆▇█"[int(slight[n] * 8)] if n in slight else cell for n, cell in enumerate(rows[-1]))
+    sizes, height = [math.log1p(count) if log else count for count in counts], max(2, height - 1)
+    cells = {column: height * size / max(sizes) for column, size in enumerate(sizes) if size}
+    xs = tuple(column / max(1, len(counts) - 1) for column in cells)
+    ys = tuple((max(1, round(size)) - 1) / (height - 1) for size in cells.values())
+    rows = list(_canvas(xs, ys, len(counts), height, "bar"))
+    slight = {column: "▁▂▃▄▅▆▇█"[int(size * 8)] for column, size in cells.items() if size < 1}
+    rows[-1] = "".join(slight.get(column, cell) for column, cell in enumerate(rows[-1]))
     return _framed(
         rows, figure(max(counts)), "log" if log else "0", figure(low), figure(high), figure(low / 2 + high / 2)
     )

@@ -6,10 +6,10 @@ from rich.text import Text
 
 from tdebug.protocol.views import Breakpoint, Finding, Link, Origin, SourceText, Stop
 from tdebug.render import tensors
-from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, SEVERITY, SUSPECT, flow, place, wrap
+from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, place, wrap
 
-_TOKEN_STYLES = {"Keyword": "magenta", "String": "green", "Number": "cyan", "Comment": DIM, "Function": ACCENT,
-                 "Class": ACCENT, "Builtin": "cyan", "Decorator": DIM, "Word": "magenta"}  # fmt: skip
+_TOKEN_STYLES = {"Keyword": GRADIENT, "String": GOOD, "Number": QUIET, "Comment": DIM, "Function": ACCENT,
+                 "Class": ACCENT, "Builtin": QUIET, "Decorator": DIM, "Word": GRADIENT}  # fmt: skip
 
 
 def position(stop: Stop) -> str:
@@ -125,7 +125,7 @@ def breakpoint_line(point: Breakpoint) -> Text:
     ]  # fmt: skip
     rest = "".join(f"  {fact}" for fact in facts if fact)
     return Text.assemble(
-        (f"● {point.number} ", "red" if point.enabled else DIM), f"{point.when} ", (point.pattern, "bold"), (rest, DIM)
+        (f"● {point.number} ", FAULT if point.enabled else DIM), f"{point.when} ", (point.pattern, "bold"), (rest, DIM)
     )
 
 
@@ -151,7 +151,7 @@ def source_lines(source: SourceText, height: int) -> list[Text]:
     digits = len(str(source.first + shown.stop))
     return [
         Text.assemble(
-            ("▶", "bold green") if n == here else " ", (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
+            ("▶", f"bold {GOOD}") if n == here else " ", (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
             colored[n][margin:],
         )
         for n in shown

@@ -12,6 +12,8 @@ from tdebug.render.text import (
     DIM,
     FAULT,
     GOOD,
+    GRADIENT,
+    QUIET,
     SEVERITY,
     SUSPECT,
     Look,
@@ -23,7 +25,7 @@ from tdebug.render.text import (
 )
 
 NUMBER = 8
-_LANE_COLORS = ("color(32)", "magenta", "green", "cyan")
+_LANE_COLORS = (ACCENT, GRADIENT, GOOD, QUIET)
 _STATES = {
     "ok": ("", ""), "zero": ("∅ zero", SUSPECT), "none": ("✗ no gradient", FAULT), "frozen": ("· frozen", DIM),
     "nonfinite": ("✗ NaN or Inf", FAULT), "unknown": ("not kept", DIM),
@@ -56,7 +58,7 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
         if row.edited
         else " "
     )
-    line = Text.assemble(("●", "red") if row.breakpoint else " ", ("▶", "bold green") if current else mark)
+    line = Text.assemble(("●", FAULT) if row.breakpoint else " ", ("▶", f"bold {GOOD}") if current else mark)
     room = width - 2 - NUMBER * len(columns)
     fold = {"open": "▾ ", "closed": "▸ ", "": "· " if row.kind != "module" else "  "}[row.fold]
     indent = " " * min(row.depth, room // 4)
@@ -70,14 +72,14 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
     line.append(" " + fit(row.type, spare - 1) if spare > 4 else " " * spare, DIM)
     line.append(" " + shape if shape else "", ACCENT)
     for column in columns:
-        line.append(*_number(getattr(row, column), "magenta" if column == "grad" else ""))
+        line.append(*_number(getattr(row, column), GRADIENT if column == "grad" else ""))
     if row.call is None:
         line.stylize(DIM, 2)
     return line
 
 
 def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
-    line = Text.assemble(("▶", "bold green") if row.current else " ")
+    line = Text.assemble(("▶", f"bold {GOOD}") if row.current else " ")
     for column, glyph in enumerate(row.lanes.ljust(lanes)):
         line.append(glyph, _LANE_COLORS[column // 2 % len(_LANE_COLORS)] if glyph not in "●○" else "bold")
     shape = dimensions(row.shape)
@@ -94,7 +96,7 @@ def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
     words.append(leaves, GOOD)
     words.truncate(max(1, room - len(shape)), overflow="ellipsis", pad=True)
     line.append(" ").append_text(words).append(shape, ACCENT)
-    return line.append(*_number(row.grad, "magenta")) if row.grad is not None else line
+    return line.append(*_number(row.grad, GRADIENT)) if row.grad is not None else line
 
 
 def gradient_plots(flow: GradientFlow, width: int, height: int, look: Look) -> list[Text]:

@@ -11,6 +11,7 @@ from tdebug.render.text import (
     ACCENT,
     DIM,
     FAULT,
+    GRADIENT,
     SUSPECT,
     figure,
     fit,
@@ -22,7 +23,7 @@ from tdebug.render.text import (
 )
 
 CELL = 10
-_ROLE_STYLES = {"in": "", "out": "bold", "param": DIM, "buffer": DIM, "grad": "magenta", "expr": ""}
+_ROLE_STYLES = {"in": "", "out": "bold", "param": DIM, "buffer": DIM, "grad": GRADIENT, "expr": ""}
 
 
 def _faults(info: TensorInfo) -> list[Text]:

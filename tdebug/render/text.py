@@ -13,8 +13,9 @@ from rich.text import Text
 
 from tdebug.protocol.tensors import Layout
 
-# The terminal's own palette, so that light and dark themes both stay legible.
-FAULT, SUSPECT, GOOD, ACCENT, DIM = "bold red", "color(172)", "green", "color(32)", "dim"
+# Text is in the terminal's own colours, and these are of middle lightness, so light and dark themes both work.
+FAULT, SUSPECT, GOOD, ACCENT, DIM = "bold color(196)", "color(172)", "color(35)", "color(32)", "dim"
+GRADIENT, QUIET = "color(134)", "color(37)"
 SEVERITY = {"error": ("✗", FAULT), "warning": ("▲", SUSPECT), "note": ("·", DIM)}
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
