@@ -27,6 +27,11 @@ ELEMENTWISE = (ARITHMETIC | COPIES) | names(
     "dropout where masked_fill addcmul addcdiv lerp nan_to_num triu tril copy"
 )
 SOFTMAXES = names("softmax log_softmax")
+CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+PRODUCTS = names("matmul mm bmm mv addmm baddbmm einsum")
+REDUCTIONS = names("sum mean std var std_mean var_mean norm linalg_norm linalg_vector_norm max min amax amin logsumexp")
+# These take numbers out of a tensor. They are op names, not verbs.
+ESCAPES = names("item tolist numpy __array__ __bool__ __float__ __int__ __index__ equal allclose")
 # These read a tensor's shape or dtype and none of its elements.
 FACTORIES = names(
     "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full"

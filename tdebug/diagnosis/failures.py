@@ -1,5 +1,7 @@
 """Explains an exception by the operands of the op that raised it."""
 
+import itertools
+import os
 import re
 
 from tdebug.diagnosis.dataflow import (
@@ -16,6 +18,7 @@ from tdebug.diagnosis.dataflow import (
     traced_ops,
     verb,
 )
+from tdebug.diagnosis.nonfinite import trace_nonfinite
 from tdebug.diagnosis.shapes import Explanation, explain_shapes
 from tdebug.diagnosis.wording import depends_on_input, finding_at, move, op_name, operand_lines, origin, place, shape
 from tdebug.protocol.views import Finding
@@ -23,6 +26,8 @@ from tdebug.recording.log import Call, Failure, Recording
 from tdebug.recording.values import Value
 
 MESSAGE_LIMIT = 400
+RECENT_CALLS = 32
+_ABOUT_VALUES = re.compile(r"\bnans?\b|\binf(inity)?\b|finite|between 0 and 1|^$", re.I)
 _ABOUT_DTYPE = re.compile(r"dtype|scalar type|type \(|result type|not implemented for '|must be long|Long", re.I)
 _ABOUT_INDEX = re.compile(r"out of (range|bounds)|smaller than num_classes|non-negative|device-side assert")
 
@@ -39,12 +44,29 @@ def explain_failure(recording: Recording) -> Finding:
         found = Explanation(raised, "Look at the line and its variables: tdebug stops there after the exception.")
     else:
         details = [*found.details, *details, raised]
+    if cause := nonfinite_behind_failure(recording):
+        where = f" ({os.path.basename(cause.file)}:{cause.line})" if cause.file else ""
+        details.insert(0, f"The cause is earlier{where}: {cause.message}")
+        found.hint = cause.hint
     finding = finding_at(recording, found.blame or call, "exception", "error", found.message, found.hint, details)
     if not (found.blame or (failure.node and finding.file)) and failure.file:
         move(recording, finding, failure.file, failure.line)
     if call is None and recording.top:
         finding.module, finding.step = "", recording.calls[recording.top[-1]].step
     return depends_on_input(recording, finding)
+
+
+def nonfinite_behind_failure(recording: Recording) -> Finding | None:
+    """The NaN or Inf that a check of values, such as multinomial's or a distribution's, raised on."""
+    failure = recording.failure
+    if failure is None or not _ABOUT_VALUES.search(failure.message):
+        return None
+    call = recording.get(failure.call)
+    # A check written in Python raises after its ops have returned.
+    latest = list(itertools.islice(reversed(recording.calls.values()), RECENT_CALLS))
+    suspects = [call] if call and call.kind == "op" else [op for op in latest if op.line == failure.line]
+    traced = (trace_nonfinite(recording, value) for op in suspects for value in op.inputs())
+    return next(filter(None, traced), None)
 
 
 def _in_forward(recording: Recording, failure: Failure, call: Call | None) -> Explanation | None:
@@ -181,7 +203,8 @@ def _in_backward(recording: Recording, failure: Failure, saver: Call | None) -> 
     held = [value for value in [*saver.outputs(), *saver.inputs()] if value.storage]
     saved = [value for value in held if sorted(value.layout.shape) == sizes] or held
     # An elementwise op keeps either its input or its result, and the message names the node that made that one.
-    if verb(saver) in ELEMENTWISE and (node := recording.nodes.get(failure.node or 0)) and node.name in failure.message:
+    node = recording.nodes.get(failure.node or 0)
+    if verb(saver) in ELEMENTWISE and node and f" of {node.name.partition('Backward')[0]}" in failure.message:
         saved = [value for value in saved if value in saver.outputs()] or saved
     storages = {value.storage: value for value in saved}
     for op in traced_ops(recording):

@@ -152,21 +152,18 @@ def _deliberate(link: Link) -> bool:
             return False
         if stats.min == stats.max:  # Nothing but 0 and -inf, say.
             return True
-        user = next(
-            (after.maker for after in link.forwards() if after.maker and verb(after.maker) not in _CARRIERS), None
-        )
-        return user is not None and verb(user) in _TAKE_MASKS and element(link.value, link.index) == -math.inf
+        return _is_added(link) and element(link.value, link.index) == -math.inf
     if verb(op) == "log":  # `mask.log()` turns a mask of 0 and 1 into one to add.
         tensor = read(op.inputs()[0])
         flags = tensor is not None and bool(((tensor == 0) | (tensor == 1)).all())
-        return flags and not link.value.layout.requires_grad and link.later is not None and _is_added(link.later)
+        return flags and not link.value.layout.requires_grad and _is_added(link)
     literal = verb(op) in ("tensor", "as_tensor", "new_tensor") and not op.inputs()[verb(op) == "new_tensor" :]
     return literal or _mentions_inf((op.args, tuple((op.kwargs or {}).values())))
 
 
 def _is_added(link: Link) -> bool:
-    users = (after.maker for after in link.forwards() if after.maker and verb(after.maker) not in _CARRIERS)
-    return any(verb(user) in _TAKE_MASKS for user, _ in zip(users, range(1)))
+    users = [verb(after.maker) for after in link.forwards() if after.maker and after is not link]
+    return next((user for user in users if user not in _CARRIERS), "") in _TAKE_MASKS
 
 
 def _mentions_inf(item: object) -> bool:

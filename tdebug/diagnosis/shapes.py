@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tdebug.diagnosis.dataflow import (
     ARITHMETIC,
     COMPARISONS,
+    CONVOLUTIONS,
     PERMUTES,
     RESHAPES,
     argument,
@@ -20,7 +21,6 @@ from tdebug.diagnosis.wording import count, op_name, origin, place, shape
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 
-CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _MOVES = PERMUTES | RESHAPES | {"getitem"}
 
 
@@ -40,17 +40,26 @@ def explain_shapes(recording: Recording, call: Call) -> Explanation | None:
     return rule(recording, call) if rule and call.inputs() else None
 
 
-def size_origin(recording: Recording, reader: Call, value: Value, axis: int) -> str:
-    """A sentence on where one axis got its size."""
-    size, axis = value.layout.shape[axis], axis % len(value.layout.shape)
-    op = reader
+def size_history(recording: Recording, reader: Call, value: Value, axis: int) -> list[tuple[Value, int, Call | None]]:
+    """Each tensor that handed an axis's size on, with that axis and its maker. The last is the first to have it."""
+    history, axis, op = [], axis % len(value.layout.shape), reader
     while (maker := recording.get(value.producer)) and maker.id < op.id and not value.name:
+        history.append((value, axis, maker))
         inherited = _inherited(maker, value, axis)
         if inherited is None:
-            before = next((f"from {shape(source)} " for source in operands(maker)), "")
-            return f"The size {size} comes from {place(maker)}, which made {shape(value)} {before}".strip() + "."
+            return list(history)
         op, (value, axis) = maker, inherited
-    return f"The size {size} comes from axis {axis} of {origin(recording, value, reader)}, {shape(value)}."
+    return [*history, (value, axis, None)]
+
+
+def size_origin(recording: Recording, reader: Call, value: Value, axis: int) -> str:
+    """A sentence on where one axis got its size."""
+    value, axis, maker = size_history(recording, reader, value, axis)[-1]
+    start = f"The size {value.layout.shape[axis]} comes from"
+    if maker is None:
+        return f"{start} axis {axis} of {origin(recording, value, reader)}, {shape(value)}."
+    before = next((f" from {shape(source)}" for source in operands(maker)), "")
+    return f"{start} {place(maker)}, which made {shape(value)}{before}."
 
 
 def _inherited(op: Call, result: Value, axis: int) -> tuple[Value, int] | None:

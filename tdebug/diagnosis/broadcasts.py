@@ -1,0 +1,111 @@
+"""`(N, 1)` against `(N,)`: an op that pairs every sample with every other, by accident."""
+
+import torch
+
+from tdebug.diagnosis.dataflow import (
+    ARITHMETIC,
+    COMPARISONS,
+    ELEMENTWISE,
+    PERMUTES,
+    REDUCTIONS,
+    RESHAPES,
+    lineage,
+    names,
+    operands,
+    source_of,
+    verb,
+)
+from tdebug.diagnosis.survey import Survey
+from tdebug.diagnosis.wording import depends_on_input, finding_at, op_name, origin, shape
+from tdebug.protocol.views import Finding
+from tdebug.recording.log import Call
+from tdebug.recording.values import Value
+
+LOOKAHEAD = 64  # Ops to follow from a broadcast, to see what it is used for.
+_LOSSES = names("mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div")
+_PAIRWISE = ARITHMETIC | COMPARISONS | _LOSSES
+_RELAYOUTS = RESHAPES | PERMUTES | {"getitem"}
+
+
+def silent_broadcasts(survey: Survey) -> list[Finding]:
+    found: dict[tuple[str | None, int | None], Finding | None] = {}
+    accidental: set[int] = set()
+    for op in survey.ops:
+        read = survey.reads[op.id]
+        if len(read) == 2 and not op.error and verb(op) in _PAIRWISE and (op.file, op.line) not in found:
+            flat, column = sorted(read, key=lambda value: len(value.layout.shape))
+            axis = _extra_axis(column, flat)
+            if axis is not None and (verb(op) in _LOSSES or not _meant(survey, op, column, flat, accidental)):
+                found[op.file, op.line] = _describe(survey, op, column, flat, axis)
+    return [finding for finding in found.values() if finding]
+
+
+def _extra_axis(column: Value, flat: Value) -> int | None:
+    """The axis of size 1 that is all that tells two shapes apart, if it makes their broadcast larger than either."""
+    long, short = column.layout.shape, flat.layout.shape
+    if len(long) != len(short) + 1:
+        return None
+    for axis in range(1, len(long)):
+        if long[axis] == 1 and long[:axis] + long[axis + 1 :] == short and any(size > 1 for size in long[:axis]):
+            return axis
+    return None
+
+
+def _meant(survey: Survey, op: Call, column: Value, flat: Value, accidental: set[int]) -> bool:
+    recording = survey.recording
+    shaper = source_of(recording, column, ELEMENTWISE)[1]
+    if shaper and verb(shaper) in _RELAYOUTS and len(shaper.inputs()[0].layout.shape) < len(column.layout.shape):
+        return True  # The user added that axis, which is how an outer product is written.
+    for value in (column, flat):
+        source, maker = source_of(recording, value, ELEMENTWISE | _RELAYOUTS)
+        if source.name or (maker and verb(maker) in ("arange", "linspace", "logspace")):
+            return True  # A table of frequencies or weights, which is as long as the batch by chance.
+    through = ELEMENTWISE | _RELAYOUTS | REDUCTIONS
+    histories = [{id(v) for v, _ in lineage(recording, value, through)} for value in (column, flat)]
+    return bool(histories[0] & histories[1]) or _used_as_table(survey, op, accidental)
+
+
+def _used_as_table(survey: Survey, op: Call, accidental: set[int]) -> bool:
+    """Whether the result meets a real table of pairs, or an op that only makes sense on one."""
+    waiting = op.outputs()[:1]
+    size, derived = waiting[0].layout.numel, {waiting[0].id}
+    for value in waiting:
+        for user in survey.users.get(value.id, ())[:LOOKAHEAD]:
+            if verb(user) in ("triu", "tril") or verb(user) not in ELEMENTWISE | _PAIRWISE | REDUCTIONS | RESHAPES:
+                if user.outputs() and not user.error:
+                    return True
+            others = [other for other in operands(user) if other.id not in derived and other.id not in accidental]
+            if any(other.layout.numel == size and _is_table(survey, other) for other in others):
+                return True
+            for result in user.outputs()[:1]:
+                if result.id not in derived and result.layout.numel == size and len(waiting) < LOOKAHEAD:
+                    derived.add(result.id)
+                    waiting.append(result)
+    accidental |= derived
+    return False
+
+
+def _is_table(survey: Survey, value: Value) -> bool:
+    """False if it owes its size to a broadcast of the same doubtful sort."""
+    for _, maker in lineage(survey.recording, value, ELEMENTWISE):
+        read = sorted(maker.inputs() if maker else [], key=lambda operand: len(operand.layout.shape))
+        if len(read) == 2 and _extra_axis(read[1], read[0]) is not None:
+            shaper = survey.recording.get(read[1].producer)
+            return shaper is not None and verb(shaper) in _RELAYOUTS
+    return True
+
+
+def _describe(survey: Survey, op: Call, column: Value, flat: Value, axis: int) -> Finding:
+    recording = survey.recording
+    result = list(torch.broadcast_shapes(column.layout.shape, flat.layout.shape))
+    first, second = op.inputs()
+    message = (
+        f"{op_name(op)} broadcasts {shape(first)} against {shape(second)} to {result}, "
+        "so every sample is paired with every other."
+    )
+    details = [f"{shape(value)} is {origin(recording, value, op)}." for value in (first, second)]
+    hint = f"Give them one shape: .squeeze({axis}) on the {shape(column)} tensor."
+    # Until its root returns, the op that shows it to be meant may be yet to come.
+    sure = verb(op) in _LOSSES or survey.root_of[op.id].done or recording.failure is not None
+    finding = finding_at(recording, op, "silent-broadcast", "warning" if sure else "note", message, hint, details)
+    return depends_on_input(recording, finding)
