@@ -44,9 +44,9 @@ def explain(op: Call, result: Value, index: Index | None) -> tuple[str, str]:
     stated = f"{formula(op, numbers)} = {figure(made)}" if numbers and made is not None else ""
     if name in SOFTMAXES and (row := softmax_row(op, index)) is not None and bool((row == -math.inf).all()):
         return f"all {len(row)} scores of that row are -inf, and their {name} is 0/0", MASKED_ROW
-    if name in ("scaled_dot_product_attention", "multi_head_attention_forward") and result.has_nan():
-        if any(value.layout.dtype == "bool" or not value.finite() for value in inputs[3:]):
-            return "probably its mask hides every key from some query", MASKED_ROW
+    masked = any(value.layout.dtype == "bool" or not value.finite() for value in inputs[3:])
+    if name in ("scaled_dot_product_attention", "multi_head_attention_forward") and masked and result.has_nan():
+        return "probably its mask hides every key from some query", MASKED_ROW
     if "empty" in name:
         return "its memory is uninitialised", "Fill it before use, or make it with torch.zeros."
     if inputs and not inputs[0].layout.numel:

@@ -20,7 +20,7 @@ from tdebug.recording.log import Recording
 _PLAIN = (bool, int, float, str, type(None))
 _SHAPE_WORDS = ("shape", "size", "dim", "ndim", "numel")
 _UNKNOWN: Any = object()
-VALUE = "a tensor's value"
+VALUE, SHAPE = "a tensor's value", "a tensor's shape"
 
 
 @dataclass
@@ -122,14 +122,8 @@ class BranchWatch(TorchFunctionMode):
     def _reasons(self, branch: Branch, node: ast.AST, frame: FrameType, followed: set[str]) -> Iterator[str]:
         """What an expression depends on that a trace does not follow."""
         text = ast.unparse(node)
-        if (
-            isinstance(node, ast.Call)
-            and text.startswith("len(")
-            and isinstance(_evaluate(node.args[0], frame), Tensor)
-        ):
-            yield "a tensor's shape"
-        elif isinstance(node, ast.Attribute) and node.attr in _SHAPE_WORDS and _is_tensor(node.value, frame):
-            yield "a tensor's shape"
+        if _asks_shape(node, frame):
+            yield SHAPE
         elif isinstance(node, ast.Compare) and text.endswith(" None") and _is_path(node.left):
             subject = ast.unparse(node.left)
             if "." in subject or _is_argument(subject, frame):
@@ -151,7 +145,7 @@ class BranchWatch(TorchFunctionMode):
     def _name_reasons(self, branch: Branch, name: str, frame: FrameType, followed: set[str]) -> Iterator[str]:
         held = frame.f_locals.get(name, frame.f_globals.get(name, _UNKNOWN))
         if isinstance(held, Tensor) and branch.word == "for" and ast.unparse(branch.test) == name:
-            yield "a tensor's shape"
+            yield SHAPE
         items = held.values() if isinstance(held, dict) else held if isinstance(held, tuple | list) else [held]
         if name in followed or not all(isinstance(item, _PLAIN) for item in items):
             return
@@ -191,10 +185,13 @@ def _is_path(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_path(node.value))
 
 
-def _is_tensor(node: ast.expr, frame: FrameType) -> bool:
-    """An activation: a parameter's shape is the same for every input."""
-    held = _evaluate(node, frame)
-    return isinstance(held, Tensor) and not isinstance(held, nn.Parameter)
+def _asks_shape(node: ast.AST, frame: FrameType) -> bool:
+    held = None
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "len" and node.args:
+        held = _evaluate(node.args[0], frame)
+    elif isinstance(node, ast.Attribute) and node.attr in _SHAPE_WORDS:
+        held = _evaluate(node.value, frame)
+    return isinstance(held, Tensor) and not isinstance(held, nn.Parameter)  # A parameter's is the same for any input.
 
 
 def _evaluate(node: ast.expr, frame: FrameType) -> Any:

@@ -24,6 +24,7 @@ from tdebug.recording.values import Value
 LOOKAHEAD = 64  # Ops to follow from a broadcast, to see what it is used for.
 _LOSSES = names("mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div")
 _PAIRWISE = ARITHMETIC | COMPARISONS | _LOSSES
+_ANY_SHAPE = (ELEMENTWISE | _PAIRWISE | REDUCTIONS | RESHAPES) - {"triu", "tril"}
 _RELAYOUTS = RESHAPES | PERMUTES | {"getitem"}
 
 
@@ -54,7 +55,7 @@ def _extra_axis(column: Value, flat: Value) -> int | None:
 def _meant(survey: Survey, op: Call, column: Value, flat: Value, accidental: set[int]) -> bool:
     recording = survey.recording
     shaper = source_of(recording, column, ELEMENTWISE)[1]
-    if shaper and verb(shaper) in _RELAYOUTS and len(shaper.inputs()[0].layout.shape) < len(column.layout.shape):
+    if shaper and _adds_axis(shaper):
         return True  # The user added that axis, which is how an outer product is written.
     for value in (column, flat):
         source, maker = source_of(recording, value, ELEMENTWISE | _RELAYOUTS)
@@ -65,15 +66,20 @@ def _meant(survey: Survey, op: Call, column: Value, flat: Value, accidental: set
     return bool(histories[0] & histories[1]) or _used_as_table(survey, op, accidental)
 
 
+def _adds_axis(op: Call) -> bool:
+    if verb(op) == "getitem":
+        return op.args[1] is None or (isinstance(op.args[1], tuple) and None in op.args[1])
+    return verb(op) in RESHAPES and len(op.inputs()[0].layout.shape) < len(op.outputs()[0].layout.shape)
+
+
 def _used_as_table(survey: Survey, op: Call, accidental: set[int]) -> bool:
     """Whether the result meets a real table of pairs, or an op that only makes sense on one."""
     waiting = op.outputs()[:1]
     size, derived = waiting[0].layout.numel, {waiting[0].id}
     for value in waiting:
         for user in survey.users.get(value.id, ())[:LOOKAHEAD]:
-            if verb(user) in ("triu", "tril") or verb(user) not in ELEMENTWISE | _PAIRWISE | REDUCTIONS | RESHAPES:
-                if user.outputs() and not user.error:
-                    return True
+            if user.outputs() and verb(user) not in _ANY_SHAPE:
+                return True
             others = [other for other in operands(user) if other.id not in derived and other.id not in accidental]
             if any(other.layout.numel == size and _is_table(survey, other) for other in others):
                 return True
@@ -91,7 +97,7 @@ def _is_table(survey: Survey, value: Value) -> bool:
         read = sorted(maker.inputs() if maker else [], key=lambda operand: len(operand.layout.shape))
         if len(read) == 2 and _extra_axis(read[1], read[0]) is not None:
             shaper = survey.recording.get(read[1].producer)
-            return shaper is not None and verb(shaper) in _RELAYOUTS
+            return shaper is not None and _adds_axis(shaper)
     return True
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,6 @@ class Entry:
 class Crossing:
     name: str
     call: Call | None
-    rank: int
     scrambles: bool = False  # A reshape that moved elements into other samples' rows.
 
 
@@ -40,9 +39,9 @@ class OpLog(TorchFunctionMode):
     def __init__(self, survey: Survey, root: Call) -> None:
         super().__init__()
         self.entries: list[Entry] = []
-        self._room = LOG_BYTES
+        self._root, self._room = root, LOG_BYTES
         self._recorded: dict[tuple[str | None, int | None, str], list[Call]] = defaultdict(list)
-        self._times: Counter[tuple[str, int, str]] = Counter()
+        self._times: Counter[tuple[str | None, int | None, str]] = Counter()
         for op in survey.ops:
             if survey.root_of[op.id] is root:
                 self._recorded[op.file, op.line, op.name if op.kind == "op" else ""].append(op)
@@ -60,14 +59,20 @@ class OpLog(TorchFunctionMode):
         return result
 
     def _find(self, name: str) -> Call | None:
+        """By its line and name, and by how often those have come up. An untraced module has no name to go by."""
+        for file, line in self._lines():
+            for word in (name, ""):
+                if calls := self._recorded.get((file, line, word)):
+                    self._times[file, line, word] += 1
+                    return calls[min(self._times[file, line, word], len(calls)) - 1 if word else 0]
+        return None
+
+    def _lines(self) -> Iterator[tuple[str | None, int | None]]:
         frame = inspect.currentframe()
         while frame is not None:
-            for key in ((frame.f_code.co_filename, frame.f_lineno, word) for word in (name, "")):
-                if calls := self._recorded.get(key):
-                    self._times[key] += 1
-                    return calls[min(self._times[key], len(calls)) - 1 if key[2] else 0]
+            yield frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return None
+        yield self._root.file, self._root.line  # With no code of the user's above them, ops have the root's line.
 
 
 def changed(before: Tensor, after: Tensor, tolerance: float = 1e-5) -> Tensor:
@@ -79,7 +84,7 @@ def changed(before: Tensor, after: Tensor, tolerance: float = 1e-5) -> Tensor:
     return ~torch.isclose(before, after, rtol=0, atol=share * scale, equal_nan=True)
 
 
-def find_crossing(logs: list[OpLog], size: int) -> Crossing | None:
+def find_crossing(logs: list[OpLog], size: int, relevant: set[int | None]) -> Crossing | None:
     """From the logs of a plain call, one with the other samples replaced, and one with the kept sample replaced."""
     scrambler: Crossing | None = None
     for plain, others, kept in zip(*(log.entries for log in logs)):
@@ -87,13 +92,15 @@ def find_crossing(logs: list[OpLog], size: int) -> Crossing | None:
             return None  # The model took another branch.
         if not (plain.result.shape == others.result.shape == kept.result.shape):
             continue
+        if plain.call and plain.call.kind == "op" and plain.call.id not in relevant:
+            continue
         own = changed(plain.result, kept.result)
         if (own & changed(plain.result, others.result)).any():
-            return scrambler or Crossing(plain.name, plain.call, plain.result.dim())
+            return scrambler or Crossing(plain.name, plain.call)
         if plain.name in RESHAPES and size in own.shape and own.any():
             rows = [own.movedim(axis, 0).reshape(size, -1).any(1) for axis, n in enumerate(own.shape) if n == size]
             if any(int(row.sum()) == 1 and row[size // 2] for row in rows):
                 scrambler = None
             elif own.shape[0] == size:
-                scrambler = scrambler or Crossing(plain.name, plain.call, own.dim(), scrambles=True)
+                scrambler = scrambler or Crossing(plain.name, plain.call, scrambles=True)
     return scrambler

@@ -15,7 +15,7 @@ MANY_ROWS = 32
 MARGIN = 4  # Standard deviations between a unit's mean input and 0.
 _CHANNELS_FIRST = CONVOLUTIONS | names("batch_norm group_norm instance_norm")
 _LAYERS = _CHANNELS_FIRST | PRODUCTS | names("linear layer_norm")
-_BETWEEN = COPIES | names("add sub dropout max_pool1d max_pool2d avg_pool2d")
+_BETWEEN = COPIES | names("add dropout max_pool1d max_pool2d avg_pool2d")
 
 
 def dead_units(survey: Survey) -> list[Finding]:

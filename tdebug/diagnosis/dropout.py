@@ -25,7 +25,7 @@ def dropout_in_eval(survey: Survey) -> list[Finding]:
         if not module.training:
             attention = verb(op) == "scaled_dot_product_attention"
             hint = "Pass dropout_p=p if self.training else 0.0." if attention else "Pass training=self.training."
-            if re.search(r"\btrain(ing)?\s*=\s*True", recording.source(op.file, op.line)):
+            if re.search(r"\btrain(ing)?\s*=\s*True", recording.source(op.file, op.line).partition("#")[0]):
                 severity = "note"
         elif any(call.module and not call.module.registered for call in recording.stack(module)):
             hint = "model.eval() does not reach this module: make it an attribute in __init__."

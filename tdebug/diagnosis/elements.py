@@ -51,7 +51,7 @@ def softmax_row(op: Call, index: Index | None) -> Tensor | None:
     axis, tensor = softmax_axis(op), read(op.inputs()[0])
     if axis is None or tensor is None or index is None or len(index) != tensor.dim():
         return None
-    return tensor[(*index[:axis], slice(None), *index[axis + 1 :])]
+    return tensor.movedim(axis, -1)[index[:axis] + index[axis + 1 :]]
 
 
 def contributors(op: Call, index: Index | None) -> list[tuple[Value, Index | None]]:

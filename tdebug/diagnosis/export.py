@@ -5,7 +5,7 @@ import inspect
 from contextlib import suppress
 from typing import Any
 
-from tdebug.diagnosis.branches import VALUE, Branch, BranchWatch, branches_in
+from tdebug.diagnosis.branches import SHAPE, VALUE, Branch, BranchWatch, branches_in
 from tdebug.diagnosis.reruns import Rerun, quietly
 from tdebug.diagnosis.survey import Survey, in_library
 from tdebug.diagnosis.wording import count, finding_at, listing, move
@@ -60,7 +60,7 @@ def _frozen(survey: Survey, branch: Branch, call: Call, severity: Severity) -> F
             went = f"It was {'true' if branch.entered else 'false'}. "
         frozen = "A trace keeps only the way that it went."
     hint = "Export once for each setting that you need."
-    if VALUE in branch.reasons or "a tensor's shape" in branch.reasons:
+    if VALUE in branch.reasons or SHAPE in branch.reasons:
         hint = "Use torch.where or torch.cond, or script this part." if branch.word == "if" else "Script this part."
     message = f"{subject} depends on {listing(list(branch.reasons))}. {went}{frozen}"
     finding = finding_at(survey.recording, call, "export-branch", severity, message, hint)

@@ -129,6 +129,7 @@ def _property_origin(recording: Recording, reader: Call, value: Value, what: str
 def _bad_index(recording: Recording, op: Call) -> Explanation | None:
     name, first = verb(op), op.inputs()[0]
     sizes, skipped, lowest, noun = first.layout.shape, None, 0, "Index"
+    indices: Value | None
     if name in ("embedding", "embedding_bag") and isinstance(table := argument(op, 1, "weight"), Value):
         indices, size = first, table.layout.shape[0]
         holder, hint = (
@@ -160,7 +161,7 @@ def _bad_index(recording: Recording, op: Call) -> Explanation | None:
     else:
         return None
     tensor = read(indices) if isinstance(indices, Value) and not indices.layout.floating else None
-    if tensor is None or size < 1:
+    if indices is None or tensor is None or size < 1:
         return None
     wrong = (tensor < lowest) | (tensor >= size)
     wrong = wrong if skipped is None else wrong & (tensor != skipped)

@@ -89,7 +89,7 @@ def _exploding(survey: Survey, weights: list[Weight]) -> Finding | None:
         return finding_at(survey.recording, layers[onset][0], "exploding-gradient", "warning", message, hint)
     if size < ENORMOUS:
         return None
-    hint = "It does not build up with depth: look at the scale of the inputs and targets, and for an exp or a small divisor."
+    hint = "It does not build up with depth: look at the scale of the data, and for an exp or a small divisor."
     return finding_at(survey.recording, largest.reader, "exploding-gradient", "warning", message, hint)
 
 
@@ -100,9 +100,9 @@ def _layer_gradients(survey: Survey, root: str) -> list[tuple[Call, float]]:
         read = survey.reads[op.id]
         if len(read) > 1 and op.module and op.module.root == root and op.outputs():
             sources = (source_of(survey.recording, value, PERMUTES | CASTS)[0] for value in read)
-            if any(value.name and value.edge and len(value.layout.shape) > 1 for value in sources):
-                if norm := norm_of(survey.gradient(op.outputs()[0])):
-                    by_step[op.step].append((op, norm))
+            is_layer = any(value.name and value.edge and len(value.layout.shape) > 1 for value in sources)
+            if is_layer and (norm := norm_of(survey.gradient(op.outputs()[0]))):
+                by_step[op.step].append((op, norm))
     return by_step[max(by_step)] if by_step else []
 
 

@@ -83,8 +83,17 @@ def batch_mixing(survey: Survey, rerun: Rerun) -> list[Finding]:
         return []  # It gives another result each time.
     trial.run(trial.others_replaced, logs[1])
     trial.run(trial.kept_replaced, logs[2])
-    finding = _describe(survey, trial, find_crossing(logs, trial.size), moved)
+    finding = _describe(survey, trial, find_crossing(logs, trial.size, _behind(survey, trial)), moved)
     return [depends_on_input(survey.recording, finding)] if finding else []
+
+
+def _behind(survey: Survey, trial: Trial) -> set[int | None]:
+    """The ops that the output was made by. A statistic for a log or an auxiliary loss is none of them."""
+    found = {trial.rerun.call.outputs()[trial.output].producer}
+    for op in reversed(survey.ops):
+        if op.id in found:
+            found.update(value.producer for value in survey.reads[op.id])
+    return found
 
 
 def _trials(rerun: Rerun) -> list[Trial]:
@@ -136,7 +145,8 @@ def _mistake(survey: Survey, crossing: Crossing, call: Call, batch: Value) -> st
         return ""
     if crossing.scrambles:
         return "view and reshape keep the order of the elements: permute the batch axis to the front first."
-    if crossing.name in _SEQUENTIAL and crossing.rank > 2:
+    layer = survey.recording.module_call(call)
+    if crossing.name in _SEQUENTIAL and layer and any(len(value.layout.shape) > 2 for value in layer.inputs()[:1]):
         return "It takes (sequence, batch, features): pass batch_first=True, or transpose the input."
     if crossing.name in SOFTMAXES:
         return "This softmax runs over the batch: choose the axis of the classes or keys, usually dim=-1."

@@ -99,6 +99,7 @@ def _last_spoiler(recording: Recording, value: Value, writer: Call) -> tuple[Cal
 def _causes(recording: Recording, link: Link) -> list[tuple[Value, Index | None]]:
     """The operands that were already bad. A NaN explains more than an Inf."""
     op = link.maker
+    found: list[tuple[Value, Index | None]]
     if op is None:
         found = [(value, None) for value in _before_untraced(recording, link)]
     elif op.kind == "module":
@@ -106,7 +107,7 @@ def _causes(recording: Recording, link: Link) -> list[tuple[Value, Index | None]
     elif verb(op) in SOFTMAXES:
         found = [(op.inputs()[0], _worst_score(op, link))]
     else:
-        found = contributors(op, link.index)  # type: ignore[assignment]
+        found = contributors(op, link.index)
     candidates = [Link(value, index, None, None) for value, index in found if _bad(value, index)]
     nans = [cause for cause in candidates if cause.nan]
     return [(cause.value, cause.index) for cause in (nans[:1] if nans and link.nan else candidates)]

@@ -9,6 +9,7 @@ from tdebug.diagnosis.dataflow import (
     ARITHMETIC,
     COMPARISONS,
     CONVOLUTIONS,
+    ELEMENTWISE,
     PERMUTES,
     RESHAPES,
     argument,
@@ -214,7 +215,7 @@ def _reshape(recording: Recording, op: Call) -> Explanation | None:
         return Explanation(message, "Take the sizes from x.shape, or use x.flatten(1).", details)
     if verb(op) != "view" or value.layout.contiguous:
         return None
-    chain = lineage(recording, value, _MOVES | names("expand narrow select chunk split detach clone to"))
+    chain = lineage(recording, value, _MOVES | ELEMENTWISE | names("expand narrow select chunk split"))
     scrambler = next((m for _, m in chain if m and all(v.layout.contiguous for v in operands(m)[:1])), None)
     cause = place(scrambler) if scrambler else origin(recording, value, op)
     message = f"view cannot make {list(asked)} from {shape(value)}, which is not contiguous because of {cause}."
@@ -230,7 +231,8 @@ def _class_loss(recording: Recording, op: Call) -> Explanation | None:
     wanted, given = (sizes[0], *sizes[2:]), labels.layout.shape
     if given == wanted:
         return None
-    message = f"{op.name} takes axis 1 of {shape(scores)} as the classes, so it needs labels {list(wanted)}, not {list(given)}."
+    message = f"{op.name} takes axis 1 of {shape(scores)} as the classes"
+    message += f", so it needs labels {list(wanted)}, not {list(given)}."
     if given == sizes[:-1]:
         return Explanation(message, "The classes are last: pass scores.flatten(0, -2) and labels.flatten().")
     if given[:1] != wanted[:1] and given:

@@ -95,7 +95,7 @@ def _fold(survey: Survey, ordered: list[Finding]) -> list[Finding]:
             else:
                 follows = True
             if follows:
-                if not any(_place(other) == _place(finding) for other in [cause, *cause.consequences]):
+                if not any(_same(other, finding) for other in [cause, *cause.consequences]):
                     cause.consequences.append(finding)
                 continue
         kept.append(finding)
@@ -114,6 +114,10 @@ def _fed_by(survey: Survey, start: int | None) -> set[int]:
 
 def _place(finding: Finding) -> tuple[object, ...]:
     return finding.kind, finding.file, finding.line
+
+
+def _same(a: Finding, b: Finding) -> bool:
+    return _place(a) == _place(b) and a.module == b.module
 
 
 def _distinct(findings: list[Finding]) -> list[Finding]:

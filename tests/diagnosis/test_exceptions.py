@@ -1,0 +1,139 @@
+import numpy
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.diagnosis.programs import batch, check, mlp, named, net
+
+
+def explained(forward, x, *phrases, loss=None, **parts):
+    return named(check(net(forward, **parts), x, loss=loss), "exception", *phrases)
+
+
+def test_a_skip_connection_of_the_wrong_size():
+    def forward(self, x):
+        up = F.interpolate(F.max_pool2d(x, 2), scale_factor=2).relu()
+        return torch.cat([x, up], 1)  # here
+
+    phrases = "axis 2 of the first is 7", "size 6 comes from interpolate", "size 7 comes from axis 2 of the input x"
+    explained(forward, torch.randn(2, 3, 7, 8), *phrases)
+
+
+def test_a_product_without_its_transpose():
+    def forward(self, x):
+        return self.q(x) @ self.k(x)  # here
+
+    explained(forward, batch(), "size 4 comes from linear in q", "Transpose", q=nn.Linear(6, 4), k=nn.Linear(6, 4))
+
+
+def test_a_residual_of_the_wrong_width():
+    def forward(self, x):
+        return x + self.fc(x).tanh()  # here
+
+    explained(forward, batch(), "[8, 6] with [8, 5]", "size 5 comes from linear in fc", fc=nn.Linear(6, 5))
+
+
+def test_a_view_with_the_wrong_count():
+    def forward(self, x):
+        return x.view(-1, 7)  # here
+
+    explained(forward, batch(), "a multiple of 7 elements, not 48")
+
+
+def test_a_view_after_a_permute_and_an_elementwise_op():
+    def forward(self, x):
+        return x.permute(1, 0).relu().view(-1)  # here
+
+    explained(forward, batch(), "not contiguous because of permute")
+
+
+def test_norms_and_recurrent_layers_name_the_axis():
+    def forward(self, x):
+        return self.layer(x)  # here
+
+    x = torch.randn(2, 5, 6)
+    explained(forward, x, "expects 6 channels", "movedim(2, 1)", layer=nn.BatchNorm1d(6))
+    explained(forward, x, "expects 4 features", layer=nn.LayerNorm(4))
+    explained(forward, x, "expects 4 features", layer=nn.GRU(4, 3))
+    explained(forward, x, "shorter than the kernel, 9", layer=nn.Conv1d(5, 3, 9))
+    explained(forward, x[:1, 0], "needs two values", layer=nn.BatchNorm1d(6))
+
+
+def test_where_a_dtype_came_from():
+    def forward(self, x):
+        scaled = x * torch.tensor(numpy.ones(6))
+        return self.fc(scaled.relu())  # here
+
+    explained(
+        forward, batch(), "float64 comes from the result of tensor", "float32 comes from fc.weight", fc=nn.Linear(6, 2)
+    )
+
+
+def test_float_indices():
+    def forward(self, x):
+        return self.table(x / 2)  # here
+
+    explained(forward, torch.arange(4), "needs int64", "float32 comes from the result of div", table=nn.Embedding(4, 2))
+
+
+def test_where_a_device_came_from():
+    def forward(self, x):
+        offsets = torch.ones(6, device="meta")
+        return torch.cat([x[0], offsets * 2])  # here
+
+    explained(forward, batch(), "meta comes from the result of ones", "cpu comes from the input x")
+
+
+def test_a_label_out_of_range():
+    def loss(output):
+        return F.cross_entropy(output, torch.tensor([1, -100, 2, 3, 1, 1, 2, 3]))  # here
+
+    named(check(mlp(6, 3), batch(), loss=loss), "exception", "Label 3 at [3]", "0 to 2", "2 of 8", module="")
+
+
+def test_classes_on_the_last_axis():
+    def loss(output):
+        return F.cross_entropy(output, torch.zeros(2, 5, dtype=torch.long))  # here
+
+    named(check(mlp(6, 3), torch.randn(2, 5, 6), loss=loss), "exception", "needs labels [2, 3], not [2, 5]", "flatten")
+
+
+def test_indices_out_of_range():
+    def gathers(self, x):
+        return x.gather(1, torch.tensor([[0], [6]]))  # here
+
+    def indexes(self, x):
+        return x[:, torch.tensor([-1, 9])]  # here
+
+    explained(gathers, batch(), "Index 6 at [1, 0]")
+    explained(indexes, batch(), "Index 9 at [1]", "axis 1")
+
+
+def test_a_slice_assignment_overwrites_a_saved_result():
+    def forward(self, x):
+        gates = self.fc(x).sigmoid()
+        gates[:, 0] = 0  # here
+        return gates
+
+    explained(forward, batch(), "Saved at sigmoid", "gates = self.fc(x).sigmoid()", fc=nn.Linear(6, 3))
+
+
+def test_a_write_to_a_parameter():
+    def forward(self, x):
+        self.fc.weight.clamp_(-1, 1)  # here
+
+    explained(forward, batch(), "writes in place to fc.weight", fc=nn.Linear(6, 3))
+
+
+def test_any_other_exception_keeps_its_message():
+    def forward(self, x):
+        return {}["key"]  # here
+
+    explained(forward, batch(), "KeyError: 'key'")
+
+
+def test_a_failure_on_a_guessed_input_is_not_the_users_bug(debug):
+    driver = debug(mlp(5, 2), batch(), guessed=True)
+    finding = driver.finish()["finding"]
+    assert finding["severity"] == "note"
+    assert finding["message"].startswith("On a guessed input") and "-i" in finding["hint"]

@@ -1,0 +1,164 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.diagnosis.programs import batch, check, mlp, named, net, square
+
+
+def two_layers(forward):
+    return net(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 2))
+
+
+def detaches(self, x):
+    return self.b(x + self.a(x).detach())  # here
+
+
+def takes_data(self, x):
+    return self.b(self.a(x).data)  # here
+
+
+def takes_an_item(self, x):
+    scale = self.a(torch.ones(6)).mean().item()  # here
+    return self.b(x) * (scale + 1)
+
+
+def goes_through_a_list(self, x):
+    rows = self.a(x).tolist()  # here
+    return self.b(torch.tensor(rows))
+
+
+def runs_under_no_grad(self, x):
+    with torch.no_grad():
+        h = self.a(x)  # here
+        h = h.relu()
+    return self.b(h)
+
+
+def thresholds(self, x):
+    gate = self.a(x).sigmoid() > 0.5  # here
+    return self.b(x * gate.float())
+
+
+def rounds(self, x):
+    return self.b((self.a(x) * 4).round())  # here
+
+
+def keeps_only_indices(self, x):
+    _, chosen = self.a(x).topk(2)  # here
+    return self.b(x) * x.gather(1, chosen)
+
+
+def rewraps(self, x):
+    return self.b(self.a(x).detach().requires_grad_())  # here
+
+
+@pytest.mark.parametrize(
+    ("forward", "phrase"),
+    [
+        (detaches, ".detach()"), (takes_data, ".data"), (takes_an_item, ".item()"), (goes_through_a_list, ".tolist()"),
+        (runs_under_no_grad, "no_grad (test_gradients.py:"), (thresholds, "comparison"), (rounds, "round"),
+        (keeps_only_indices, "topk"), (rewraps, ".detach()"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("loss", [None, square])
+def test_the_line_that_cut_the_graph(forward, phrase, loss):
+    named(check(two_layers(forward), batch(), loss=loss), "no-gradient", phrase, "a.weight and a.bias", module="")
+
+
+def test_a_loss_with_no_gradient_at_all():
+    def loss(output):
+        return (output.argmax(1) != 0).float().mean()  # here
+
+    assert named(check(mlp(6, 8, 3), batch(), loss=loss), "no-gradient", "at all").severity == "error"
+
+
+def test_a_loss_term_that_was_made_a_number():
+    def loss(output):
+        return square(output[1]) + square(output[0]).item()  # here
+
+    model = two_layers(lambda self, x: (self.a(x), self.b(x)))
+    named(check(model, batch(), loss=loss), "no-gradient", "a.weight")
+
+
+def test_a_result_that_is_dropped():
+    def forward(self, x):
+        self.a(x)  # here
+        return self.b(x)
+
+    named(check(two_layers(forward), batch(), loss=square), "no-gradient", "never used", module="a")
+
+
+def test_a_layer_built_in_forward():
+    def forward(self, x):
+        return self.b(nn.Linear(6, 6)(x))  # here
+
+    named(check(net(forward, b=nn.Linear(6, 2)), batch()), "unregistered-module", "built inside forward", module="")
+
+
+def test_layers_in_a_plain_dict():
+    def forward(self, x):
+        return self.heads["a"](x)  # here
+
+    named(check(net(forward, heads={"a": mlp(6, 4, 2)}), batch()), "unregistered-module", "heads['a'] is kept")
+
+
+def test_a_parameter_in_a_plain_list():
+    def forward(self, x):
+        return self.b(x * self.scales[0])  # here
+
+    model = net(forward, scales=[nn.Parameter(torch.ones(6))], b=nn.Linear(6, 2))
+    named(check(model, batch()), "unregistered-module", "ParameterList")
+
+
+class Typo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(6, 6)
+        self.second = nn.Linear(6, 6)  # here
+
+    def forward(self, x):
+        return self.first(self.first(x).tanh())
+
+
+def test_a_layer_that_no_code_calls():
+    named(check(Typo(), batch()), "unused-module", module="second")
+
+
+def test_a_dead_layer_explains_the_dead_ones_after_it():
+    model = mlp(6, 32, 32, 2)
+    model[0].bias.data.fill_(-20)
+    model[2].bias.data.fill_(-0.1)
+    finding = named(check(model, batch()), "dead-units", "32 of 32", "mean of 0.bias is -20", module="1", marked=False)
+    assert {other.kind for other in finding.consequences} == {"no-gradient", "dead-units"}
+
+
+def test_nearly_all_units_are_dead():
+    model = mlp(6, 64, 2)
+    model[0].bias.data[2:] = -20
+    named(check(model, batch(64)), "dead-units", "62 of 64", marked=False)
+
+
+def test_a_dead_output():
+    model = nn.Sequential(mlp(6, 16, 1), nn.ReLU())
+    model[0][2].bias.data.fill_(-3)
+    named(check(model, batch(16)), "dead-units", "1 of 1 unit ", marked=False)
+
+
+def test_small_weights_make_gradients_vanish():
+    def forward(self, x):
+        for layer in self.layers:
+            x = (layer(x) * 0.05).tanh()
+        return x
+
+    model = net(forward, layers=nn.ModuleList(nn.Linear(6, 6) for _ in range(8)))
+    named(check(model, batch()), "vanishing-gradient", "of 8", marked=False)
+
+
+def test_a_recurrence_makes_gradients_explode():
+    def forward(self, x):
+        for _ in range(30):
+            x = x @ self.step.T  # here
+        return x
+
+    model = net(forward, step=nn.Parameter(torch.randn(6, 6)))
+    named(check(model, batch()), "exploding-gradient", "of 30")
