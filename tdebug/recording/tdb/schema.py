@@ -1,0 +1,225 @@
+"""Version 1 of a file's index, kept apart from the structs in memory so that those are free to change.
+
+Never rename, retype or reorder a field here, nor change a default. A new field goes last and has a default; readers
+skip those that they do not know. Anything else needs a new version. Values and modules go by their places in the lists.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Frozen = Any  # Nested arguments, as `nesting.pack` writes them.
+Shape = tuple[int, ...]
+Edge = tuple[int, int]
+
+
+class Block(Struct, array_like=True, gc=False):
+    """A run of bytes in the `data` tensor."""
+
+    start: int
+    size: int
+    crc32: int
+
+
+class View(Struct, array_like=True, gc=False):
+    """Where a value's elements lie in a block. Stride and offset count elements."""
+
+    block: int
+    dtype: str
+    shape: Shape
+    stride: Shape
+    offset: int
+
+
+class Layout(Struct, array_like=True, gc=False):
+    shape: Shape
+    dtype: str
+    device: str
+    stride: Shape | None
+    offset: int
+    itemsize: int
+    requires_grad: bool
+    kind: str
+
+
+class Stats(Struct, array_like=True, gc=False):
+    min: int | float | None
+    max: int | float | None
+    mean: float | None
+    std: float | None
+    norm: float | None
+    zeros: int
+    nan: int
+    inf: int
+    note: str
+
+
+class Value(Struct, omit_defaults=True, gc=False):
+    layout: Layout
+    storage: int = 0
+    producer: int | None = None
+    edge: Edge | None = None
+    name: str = ""
+    note: str = ""
+    hooked: bool = False
+    stats: Stats | None = None
+    ends: tuple[float, float] | None = None
+    view: View | None = None
+    missing: str = ""  # Why there is no view.
+
+
+class Module(Struct):
+    path: str
+    root: str
+    classes: tuple[str, ...]
+    builtin: bool
+    callable: bool
+    registered: bool
+    arguments: tuple[str, ...]
+    file: str
+    line: int
+    settings: str
+
+
+class Call(Struct, omit_defaults=True, gc=False):
+    id: int
+    kind: Literal["module", "op", "aten"]
+    name: str
+    depth: int
+    module: int | None = None
+    parent: int | None = None
+    step: int = 0
+    file: str | None = None
+    line: int | None = None
+    args: Frozen = None
+    kwargs: Frozen = None
+    received: Frozen = None
+    result: Frozen = None
+    state: Frozen = None
+    children: list[int] | None = None
+    done: bool = True
+    leaf: bool = True
+    training: bool = False
+    grad_enabled: bool = True
+    autocast: bool = False
+    thread: int = 0
+    error: str = ""
+    edited: bool = False
+    in_place: bool = False
+    opaque: bool = False
+    repeat: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Projection(Struct, array_like=True, gc=False):
+    base_stride: Shape
+    shape: Shape
+    stride: Shape
+    offset: int
+
+
+class Node(Struct, gc=False):
+    id: int
+    name: str
+    call: int | None
+    inputs: list[Edge | None]
+    uses: list[tuple[int, int, int, Projection | None]]  # Output, node, slot.
+    shape: Shape | None
+    leaf: int | None
+    opaque: bool
+    flows: dict[int, tuple[list[int | None], list[int | None]]]  # By pass: what arrived, and what was sent.
+
+
+class Pass(Struct):
+    id: int
+    label: str
+    seeds: list[tuple[Edge, int]]
+    loss: int | None
+    aside: bool
+    guessed: bool
+    done: bool
+    file: str | None
+    line: int | None
+
+
+class Event(Struct, array_like=True, gc=False):
+    call: int
+    phase: Literal["forward", "backward", "done"]
+    when: Literal["before", "after"]
+    node: int | None
+    starts_line: bool
+
+
+class Failure(Struct):
+    type: str
+    message: str
+    call: int | None
+    node: int | None
+    file: str | None
+    line: int | None
+    traceback: str
+
+
+class Model(Struct):
+    name: str
+    modules: list[int]
+    parameters: dict[str, int]
+
+
+class Finding(Struct):
+    kind: str
+    severity: Literal["error", "warning", "note"]
+    module: str | None
+    file: str | None
+    line: int | None
+    message: str
+    hint: str
+    root: str | None
+    call: int | None
+    op: str | None
+    step: int
+    rank: int | None
+    source: str
+    classes: tuple[str, ...]
+    details: list[str]
+    consequences: list["Finding"]
+
+
+class Scene(Struct, kw_only=True):
+    """Where the program stood, and what the screen said about it."""
+
+    target: str = ""
+    model: str = ""
+    rank: int | None = None
+    step: int = 0
+    notes: list[str] = []
+    guesses: list[str] = []
+    reason: Literal["step", "fault", "end"] = "end"
+    message: str = ""
+    line: tuple[str, int] | None = None  # The user's file and line, for a stop that is at no call's hook.
+    last_root: int | None = None  # Forward ends after this call.
+    losses: list[tuple[int, float, float, float]] = []  # Step, least, greatest and last.
+    gradient_norms: list[tuple[int, float, float, float]] = []
+
+
+class Index(Struct, kw_only=True):
+    blocks: list[Block]
+    values: list[Value]
+    modules: list[Module]
+    calls: list[Call]
+    top: list[int]
+    nodes: list[Node]
+    events: list[Event]
+    passes: list[Pass]
+    models: list[Model]
+    sums: list[tuple[list[tuple[int, Projection | None]], int]]  # Gradients whose terms are gone: terms, and total.
+    failure: Failure | None
+    guessed_inputs: bool
+    loss: int | None
+    dropped: int
+    sources: dict[str, list[str]]
+    findings: list[Finding] | None
+    scene: Scene
+    event: Event | None
+    fault: Finding | None
+    extras: dict[str, int]
