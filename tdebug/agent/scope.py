@@ -247,6 +247,8 @@ class Scope:
     def _ours(self, name: str, place: Place, users: dict[str, Any]) -> Any:
         session, call, live = self._session, place.call, place.live
         recording = session.recording
+        if name == "frame" and session.launch.kind in ("saved", "diff"):
+            return self._present(None)
         if name in ("torch", "frame", "grad"):
             return torch if name == "torch" else FrameNames(users) if name == "frame" else self._gradient
         if name == "step":

@@ -17,7 +17,7 @@ from tdebug.engine.control import Hit
 from tdebug.engine.recorder import Recorder
 from tdebug.engine.replay import Snapshot
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Finding
+from tdebug.protocol.views import Finding, Point
 from tdebug.recording.log import Call, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import internals
@@ -45,6 +45,10 @@ class Watch:
 
     def curves(self) -> dict[str, Any]:
         return {"losses": list(self._losses.points), "gradient_norms": list(self._norms.points)}
+
+    def show_curves(self, losses: list[Point], gradient_norms: list[Point]) -> None:
+        """Those of a saved recording."""
+        self._losses.points, self._norms.points = losses, gradient_norms
 
     @property
     def _on(self) -> bool:
