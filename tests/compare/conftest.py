@@ -1,0 +1,50 @@
+import copy
+import sys
+
+import pytest
+import torch
+
+from tdebug.agent import embedded, opened
+from tdebug.compare import Difference
+from tdebug.protocol.launch import Launch
+from tdebug.tensors.internals import Quiet
+
+
+def _record(model, *args, dtype=None, autocast=None, loss_fn=None, memory=None):
+    if isinstance(model, torch.nn.Module):
+        model = copy.deepcopy(model).to(dtype)
+    args = [
+        x.detach().to(dtype if x.is_floating_point() else None, copy=True).requires_grad_(x.requires_grad) for x in args
+    ]
+    loaded = embedded.as_loaded(model, args, {}, loss_fn, sys._getframe(1))
+    loaded.autocast = autocast
+    with embedded.visiting(Launch(kind="model", target="test", catch=False, memory=memory)) as session:
+        session.controller.pause = lambda hit: None
+        torch.manual_seed(1)
+        opened.run_model(session, loaded)
+        assert session.recording.failure is None, session.recording.failure.traceback
+        return session.recording
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def record():
+    """`record(model, *args)` runs a copy of the model forward and backward."""
+    return _record
+
+
+@pytest.fixture
+def compare():
+    """`compare(a, b, *args)` records two models; `dtype` and `autocast` are for the second."""
+
+    def both(a, b, *args, dtype=None, autocast=None, loss_fn=None, memory=None, **options):
+        first = _record(a, *args, loss_fn=loss_fn, memory=memory)
+        second = _record(b, *args, dtype=dtype, autocast=autocast, loss_fn=loss_fn, memory=memory)
+        with Quiet():
+            return Difference(first, second, **options).comparison
+
+    return both
