@@ -126,7 +126,7 @@ def call_detail(session: "Session", call: Call) -> CallDetail:
     groups.append(("grad", [(name, share) for name, share in shares if share]))
     module = call.module if call.kind == "module" else None
     detail = CallDetail(call=call.id, title=call.title, notes=list(call.notes))
-    detail.settings = f"{module.classes[0]}({module.settings})" if module else ""
+    detail.settings = f"{module.classes[0]}({module.settings})" if module and (call.name or module.settings) else ""
     if call.error:
         detail.notes.append(f"raised {call.error}")
     if call.kind == "module" and any(v.edge and v.edge == w.edge for v in call.inputs() for w in call.outputs()):

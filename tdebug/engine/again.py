@@ -32,7 +32,7 @@ def _fresh_thread_state(engine: Engine) -> Iterator[None]:
     ThreadState.__init__(state)
     engine.muted, engine.in_loss, engine.step_over, engine.walk, engine.home_stack = True, False, False, None, []
     try:
-        with internals.no_modes():
+        with internals.no_modes(), engine.borrowing():
             yield
     finally:
         vars(state).update(saved)
@@ -51,8 +51,9 @@ class Rerun:
 
     @contextmanager
     def module(self) -> Iterator[torch.nn.Module]:
-        with self._engine.unseen(), internals.no_modes(), self._snapshot.restored() as module:
-            self._engine.walk = None
+        engine = self._engine
+        with engine.unseen(), engine.borrowing(), internals.no_modes(), self._snapshot.restored() as module:
+            engine.walk = None
             yield module
 
 

@@ -16,14 +16,13 @@ from tdebug.recording.log import Call, Event, Recording
 class Live:
     """A call in progress, with the program's own objects."""
 
-    __slots__ = ("args", "call", "family", "first_node", "frame", "kwargs", "module", "output", "traced", "unhook")
-
     def __init__(self, call: Call, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: Any) -> None:
         self.call, self.module, self.args, self.kwargs, self.frame = call, module, args, kwargs, frame
         self.output: Any = None
         self.family: Family | None = None
         self.first_node = 0
         self.traced = False  # Whether the ops inside it are.
+        self.returning = False
         self.unhook: Callable[[], None] | None = None
 
 

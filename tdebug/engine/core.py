@@ -22,6 +22,7 @@ from tdebug.tensors import internals
 
 WATCHED_CALL_LIMIT = 4096
 WATCHED_STEP_LIMIT = 4
+Visitor = Callable[[Any, tuple[Any, ...]], Any]
 
 
 class Watcher(Protocol):
@@ -47,13 +48,13 @@ class ThreadState(threading.local):
         self.stack: list[Live] = []
         self.blind = False  # Calls that begin now are not recorded.
         self.hidden = 0  # How many unrecorded calls are open.
-        self.visit: Callable[[Any, tuple[Any, ...]], Any] | None = None  # Sees each unrecorded call.
+        self.visit: Visitor | None = None  # Sees each unrecorded call.
         self.watched: set[int] | None = None  # Set inside an unrecorded root that may yet have to stop.
         self.snapshot: Snapshot | None = None
         self.tracing = False  # Whether our function mode is on this thread's stack.
         self.in_op = False  # Torch lifts the mode during an op, and puts it back.
         self.visits: dict[CodeType, tuple[int, int]] = {}
-        self.fresh_line: FrameType | None = None
+        self.fresh_line: int | None = None  # A frame's id: the frame itself would keep its tensors alive.
 
 
 class Core:
@@ -71,6 +72,7 @@ class Core:
         self.step_over = False  # A backward pass has ended this step.
         self.in_loss = False  # Ops outside modules may be part of a loss.
         self.seen_module = False
+        self.borrower: tuple[int, Visitor | None] | None = None
         self.muted = False  # Record, but never stop.
         self.model: Any = None
         self.origin: tuple[str, int] | None = None  # Stands for the user's line where no frame of theirs is running.
@@ -121,7 +123,7 @@ class Core:
         return self.recording.events[-1] if self.recording.events else None
 
     @contextmanager
-    def unseen(self, visit: Callable[[Any, tuple[Any, ...]], Any] | None = None) -> Iterator[None]:
+    def unseen(self, visit: Visitor | None = None) -> Iterator[None]:
         """Nothing that this thread does meanwhile is recorded."""
         state = self.state
         saved = state.blind, state.hidden, state.visit, state.watched, state.snapshot, self.walk
@@ -132,12 +134,22 @@ class Core:
             state.blind, state.hidden, state.visit, state.watched, state.snapshot, self.walk = saved
 
     @contextmanager
+    def borrowing(self, visit: Visitor | None = None) -> Iterator[None]:
+        """tdebug itself is calling the model. Threads that the model starts must not wait for the paused one."""
+        outer, self.borrower = self.borrower, (threading.get_ident(), visit)
+        try:
+            yield
+        finally:
+            self.borrower = outer
+
+    @contextmanager
     def harmless(self) -> Iterator[None]:
         """For the user's expressions: modules that they call, and the random generators, are put back after."""
-        with internals.Quiet():
+        # TorchScript optimises, and so changes bits, after a count of calls.
+        with internals.Quiet(), torch.jit.optimized_execution(False):
             shield, dice = Shield(), Dice()
             try:
-                with self.unseen(shield.visit):
+                with self.unseen(shield.visit), self.borrowing(shield.visit):
                     self.walk = None
                     yield
             finally:
@@ -165,7 +177,7 @@ class Core:
             line, instruction = frame.f_lineno, frame.f_lasti
             before = state.visits.get(frame.f_code)
             if before is None or before[0] != line or before[1] >= instruction:
-                state.fresh_line = frame
+                state.fresh_line = id(frame)
             state.visits[frame.f_code] = line, instruction
 
     def _hook_node(self, function: Any, node: Node) -> None:

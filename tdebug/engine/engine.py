@@ -61,8 +61,11 @@ class Engine(Core):
     def release(self) -> None:
         """Uninstall, and let go of the program's graph."""
         self.uninstall()
+        # The graph's hooks hold this engine, and Python cannot collect a cycle that runs through C++.
         self.recorder.graph.live.clear()
-        self.walk = None
+        self.recorder.snapshots.clear()
+        self.home_stack.clear()
+        self.walk = self.outermost = None
 
     def _remove_mode(self) -> None:
         if self.mode is not None and self.state.tracing:

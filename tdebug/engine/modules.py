@@ -18,6 +18,7 @@ from tdebug.engine.names import Family
 from tdebug.engine.places import user_frame
 from tdebug.engine.recorder import autocasting
 from tdebug.engine.replay import Snapshot
+from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Call, Event, ModuleInfo
 from tdebug.recording.structure import freeze, tensors_in
 from tdebug.tensors import internals
@@ -32,6 +33,12 @@ class ModuleHooks:
     def __init__(self, core: Core) -> None:
         self._core, self._state, self._controller = core, core.state, core.controller
 
+        def last_hook(*arguments: Any) -> Any:  # A function, as `deepcopy` would copy a bound method's engine.
+            return None if is_compiling() else self._last_word(*arguments)
+
+        self._last_hook = last_hook
+        internals.never_compile(last_hook)
+
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
         if is_compiling():
             return None
@@ -44,11 +51,15 @@ class ModuleHooks:
                     return visited
                 return self._look(internals.current_frame(1), "before", None)
             state.hidden += 1  # Until it is on the stack, so that the other hook stays paired whatever happens.
+            if (borrower := self._core.borrower) and borrower[0] != threading.get_ident() and not state.stack:
+                return borrower[1](module, args) if borrower[1] else None
             if internals.is_tracing() or self._recomputing():
                 return None
             with self._core.lock:
                 live = self._enter(module, args, internals.current_frame(1))
                 return self._arrive(live)
+        except Refusal:  # Of a call that an expression made.
+            raise
         except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.
             self._core.trouble(error)
             return None
@@ -74,11 +85,9 @@ class ModuleHooks:
                 live = state.stack[-1]
                 if output is _RAISED:
                     return self._fail()
-                if not internals.forward_hooks(module):
-                    return self._leave(args, kwargs, output)
-                live.output = output  # The user's hooks come next, then `_last_word`.
                 if live.unhook is None:
                     return self._leave(args, kwargs, output)
+                live.returning = True  # The user's hooks come next, then `_last_word`.
                 with Quiet():
                     live.call.result = freeze(output, self._core.recorder.passing)
         except Exception as error:  # noqa: BLE001 - as above.
@@ -88,7 +97,7 @@ class ModuleHooks:
     def _last_word(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = _RAISED) -> Any:
         """Runs after the user's own forward hooks, and so sees what the caller will receive."""
         stack = self._state.stack
-        if self._state.hidden or not stack or stack[-1].module is not module or stack[-1].unhook is None:
+        if self._state.hidden or not stack or stack[-1].module is not module or not stack[-1].returning:
             return None
         try:
             with self._core.lock:
@@ -200,7 +209,7 @@ class ModuleHooks:
         for kind, hook in internals.user_hooks(module):
             call.note(f"{kind}: {getattr(hook, '__qualname__', type(hook).__name__)}")
         if internals.forward_hooks(module):
-            live.unhook = internals.append_forward_hook(module, self._last_word)
+            live.unhook = internals.append_forward_hook(module, self._last_hook)
         fused = bool(state.stack) and not state.stack[-1].traced and state.stack[-1].call.opaque
         call.opaque = call.opaque or fused
         live.traced = not call.opaque
@@ -319,4 +328,4 @@ class ModuleHooks:
         core.trace()
 
 
-internals.never_compile(ModuleHooks.before, ModuleHooks.after, ModuleHooks._last_word)
+internals.never_compile(ModuleHooks.before, ModuleHooks.after)

@@ -144,7 +144,7 @@ class OpTracer(TorchFunctionMode):
             if parent is None and caller.f_code.co_filename.endswith("grad_scaler.py"):
                 op.note("scales the loss")
         live = Live(op, None, args, kwargs, frame)
-        starts_line = state.fresh_line is frame
+        starts_line = state.fresh_line == id(frame)
         if starts_line and core.controller.breakpoints and not core.muted:
             event = Event(op.id, "forward", "before", None, True)
             if hit := core.controller.judge(event, op, live):

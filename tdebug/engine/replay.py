@@ -45,25 +45,35 @@ class Shield:
     """
 
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._covered: set[int] = set()
+        self._undo = ExitStack()
 
     def cover(self, module: nn.Module) -> None:
-        if id(module) in self._saved or isinstance(module, torch.jit.ScriptModule):
+        if id(module) in self._covered:
             return
-        self._saved[id(module)] = module, module.__dict__.copy()
-        _lend(module, module.__dict__.copy())
+        self._covered.add(id(module))
+        state = module.__dict__.copy()
+        if isinstance(module, torch.jit.ScriptModule):  # Its buffers live in C++, behind a proxy.
+            for name, buffer in module.named_buffers(recurse=False):
+                self._undo.callback(setattr, module, name, buffer)
+                setattr(module, name, buffer.detach().clone())
+            return
+        self._undo.callback(module.__dict__.update, state)
+        self._undo.callback(module.__dict__.clear)
+        _lend(module, state)
 
     def visit(self, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        if id(module) in self._covered:
+            return None
         with internals.Quiet():
-            outermost = id(module) not in self._saved
-            for part in module.modules() if outermost else ():
+            if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+                raise Refusal("calling a lazy module before the program does would initialise it")
+            for part in module.modules():
                 self.cover(part)
-        return rebuild(args, torch.clone) if outermost else None  # It may work in place.
+        return rebuild(args, torch.clone)  # It may work in place.
 
     def restore(self) -> None:
-        for module, state in self._saved.values():
-            module.__dict__.clear()
-            module.__dict__.update(state)
+        self._undo.close()
 
 
 def _lend(module: nn.Module, state: dict[str, Any], buffers: dict[str, Tensor] | None = None) -> None:
@@ -149,6 +159,7 @@ class Snapshot:
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
             stack.enter_context(torch.set_grad_enabled(self.call.grad_enabled))
+            stack.enter_context(torch.jit.optimized_execution(False))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             # DistributedDataParallel would wait for the other ranks.

@@ -87,13 +87,11 @@ def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
     shape = " " + shape if len(shape) + 12 < room else ""
     label = re.sub(r"Backward\d*", "", row.label)
     words = Text.assemble((f"▸ {label}" if row.folded else label, "bold" if row.folded else ""))
-    leaves = " ← " + ", ".join(row.leaves) if row.leaves else ""
-    if row.module:
-        words.append(
-            " " + fit(row.module, max(8, room - len(shape) - words.cell_len - 1 - min(len(leaves), 18)), True).rstrip(),
-            DIM,
-        )
-    words.append(leaves, GOOD)
+    spare = room - len(shape) - words.cell_len - 1
+    if row.module and spare > 4:
+        words.append(" " + fit(row.module, spare, tail=True).rstrip(), DIM)
+    if row.leaves and room - len(shape) - words.cell_len > 6:
+        words.append(" ← " + ", ".join(row.leaves), GOOD)
     words.truncate(max(1, room - len(shape)), overflow="ellipsis", pad=True)
     line.append(" ").append_text(words).append(shape, ACCENT)
     return line.append(*_number(row.grad, GRADIENT)) if row.grad is not None else line
@@ -155,7 +153,9 @@ def divergence(comparison: Comparison, width: int) -> list[Text]:
     if first is None:
         worst = max((pair.relative or 0.0 for pair in comparison.calls), default=0.0)
         outcome = f"the largest relative error is {figure(worst)}" if worst else "every paired tensor is identical"
-        lines = wrap(f"✓ No divergence: {outcome}.", width, GOOD)
+        if unknown := sum(pair.verdict == "unknown" for pair in comparison.calls):
+            outcome = f"{unknown} of {len(comparison.calls)} pairs could not be judged"
+        lines = wrap(f"{'?' if unknown else '✓'} No divergence: {outcome}.", width, "" if unknown else GOOD)
     else:
         name = first.module or "the root"
         other = f" (B: {first.other})" if first.other != first.module else ""

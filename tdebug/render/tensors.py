@@ -23,6 +23,7 @@ from tdebug.render.text import (
 )
 
 CELL = 10
+_FIGURES = ("min", "max", "mean", "std")
 _ROLE_STYLES = {"in": "", "out": "bold", "param": DIM, "buffer": DIM, "grad": GRADIENT, "expr": ""}
 
 
@@ -38,7 +39,7 @@ def summary(info: TensorInfo) -> list[Text]:
     if info.layout.device != "cpu":
         items.append(Text(info.layout.device))
     if stats and info.layout.numel > 1:
-        items += [labelled(name, figure(getattr(stats, name))) for name in ("min", "max", "mean", "std")]
+        items += [labelled(name, figure(getattr(stats, name))) for name in _FIGURES]
     elif stats and stats.min is not None:
         items.append(Text(figure(stats.min, 6)))
     return [*items, *_faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
@@ -60,9 +61,13 @@ def table(tensors: list[TensorInfo], width: int, chosen: int | None = None) -> l
     """A heading, then a row for each tensor. Narrow panes lose whole columns."""
     kinds = min(max((len(signature(info.layout)) for info in tensors), default=6), max(8, width - 22))
     names = min(max((len(info.name) for info in tensors), default=4), max(11, (width - kinds) // 3))
-    columns = ("min", "max", "std", "mean")[: max(0, (width - names - kinds - 4) // CELL)]
-    columns = tuple(name for name in ("min", "max", "mean", "std") if name in columns)
-    lines = [Text(f"  {'':{names}} {'':{kinds}}" + "".join(f"{name:>{CELL}}" for name in columns), DIM)]
+    figures = {name: [figure(getattr(info.stats, name, None)) for info in tensors] for name in _FIGURES}
+    cells = {name: 1 + max([len(name), *map(len, texts)]) for name, texts in figures.items()}
+    room = width - names - kinds - 3
+    choices = (_FIGURES, ("min", "max", "std"), ("min", "max"), ("std",), ())
+    columns = next((choice for choice in choices if sum(cells[name] for name in choice) <= room), ())
+    spare = min(3, (room - sum(cells[name] for name in columns)) // max(1, len(columns)))
+    lines = [Text(" " * (names + kinds + 3) + "".join(name.rjust(cells[name] + spare) for name in columns), DIM)]
     for number, info in enumerate(tensors):
         stats = info.stats
         mark = ("✗", FAULT) if stats and stats.nan else ("▲", SUSPECT) if stats and stats.inf else (" ", "")
@@ -70,7 +75,7 @@ def table(tensors: list[TensorInfo], width: int, chosen: int | None = None) -> l
         line = Text.assemble(
             mark, " ", (fit(info.name, names, tail=True), _ROLE_STYLES[info.role]), " ",
             (fit(kind if len(kind) <= kinds else kind.partition("[")[0] + "[…]", kinds), ACCENT),
-            "".join(f"{figure(getattr(stats, name) if stats else None):>{CELL}}" for name in columns),
+            "".join(figures[name][number].rjust(cells[name] + spare) for name in columns),
         )  # fmt: skip
         if number == chosen:
             line.stylize("reverse", 2, 2 + names)
@@ -95,7 +100,7 @@ def facts(info: TensorInfo, width: int) -> list[Text]:
     lines = flow(items, width)
     if stats:
         share = f" ({stats.zeros / layout.numel:.0%})" if stats.zeros and 0 < stats.zeros <= layout.numel else ""
-        figures = [labelled(name, figure(getattr(stats, name), 4)) for name in ("min", "max", "mean", "std")]
+        figures = [labelled(name, figure(getattr(stats, name), 4)) for name in _FIGURES]
         figures.append(labelled("zeros", f"{stats.zeros}{share}"))
         figures += [
             labelled("NaN", stats.nan, FAULT * bool(stats.nan)),

@@ -90,6 +90,8 @@ def elements(tensor: Tensor) -> tuple[Tensor, str]:
     if kind == "mkldnn":
         return tensor.detach().to_dense(), ""
     if kind == "nested":
+        if tensor.layout is torch.jagged and tensor.lengths() is None:  # type: ignore[attr-defined]
+            return elements(tensor.detach().values())[0].reshape(-1), "its components, end to end"
         parts = [part.reshape(-1) for part in tensor.detach().unbind()]
         return torch.cat(parts) if parts else torch.empty(0), "its components, end to end"
     if kind.startswith("sparse"):

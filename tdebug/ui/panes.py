@@ -18,6 +18,7 @@ from tdebug.ui.tensor import TensorPage
 from tdebug.ui.widgets import Content, Panel
 
 REMEMBERED = 64
+_SHORT = {"Gradients": "Grad", "Findings": "Find", "Output": "Out"}
 
 
 class Panes:
@@ -112,21 +113,13 @@ class Panes:
 
     def _title(self, width: int) -> Text:
         """Names are shortened, and then left out, until the tabs fit."""
-        for letters in (9, 4, 0):
+        for label, gap in (("{0} {1}", "  "), ("{0}{2}", " "), ("{0}", " ")):
             title, self._tabs = Text(), []
             for number, page in enumerate(self.pages, 1):
-                name = page.name if page is self.page else page.name[:letters]
-                style = (
-                    f"bold reverse {ACCENT}"
-                    if page is self.page
-                    else SUSPECT
-                    if page is self.output and self.unread
-                    else DIM
-                )
-                title.append(f"{number} {name}".strip() + "*" * (page is self.output and self.unread), style).append(
-                    "  " if letters else " "
-                )
-                self._tabs.append((title.cell_len, page))
+                news = page is self.output and self.unread
+                style = f"bold reverse {ACCENT}" if page is self.page else SUSPECT if news else DIM
+                title.append(label.format(number, page.name, _SHORT.get(page.name, page.name)) + "*" * news, style)
+                self._tabs.append((title.append(gap).cell_len, page))
             title.rstrip()
             if title.cell_len <= width:
                 break

@@ -1,0 +1,149 @@
+"""Looking changes nothing."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import tdebug
+from tests.engine.scenarios import SCENARIOS, Custom
+from tests.models import Net, image, square
+from tests.support import Driver
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+LOOKS = ["info", "map", "hist", "values", "layout", "calls", "graph", "grads", "origin", "where", "grad out",
+         "print torch.rand(2)", "print module(*args, **kwargs)", "print x.sum()", "unfold"]  # fmt: skip
+
+
+def outcome(model, x, output):
+    gradients = [tensor.grad for tensor in [x, *model.parameters()]]
+    dense = [torch.zeros(0) if gradient is None else gradient.to_dense() for gradient in gradients]
+    return [output.detach(), *dense, *model.state_dict().values(), torch.get_rng_state()]
+
+
+def assert_same_bits(first, second):
+    assert len(first) == len(second)
+    for number, (a, b) in enumerate(zip(first, second)):
+        assert a.dtype == b.dtype and torch.equal(a, b), f"tensor {number} differs"
+
+
+def run_plain(make):
+    torch.manual_seed(0)
+    model, x = make()
+    output = model(x)
+    square(output).backward()
+    return outcome(model, x, output)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_stepping_and_inspecting_changes_no_bit(debug, name):
+    expected = run_plain(SCENARIOS[name])
+    torch.manual_seed(0)
+    model, x = SCENARIOS[name]()
+    run = debug(model, x, loss_fn=square)
+    for number in range(400):
+        stop = run("stepi" if number % 3 == 2 else "step")["stop"]
+        assert stop["reason"] != "fault", stop
+        for look in LOOKS:
+            if "module(" not in look or stop["module"] or "while_running" not in name and "compiled" not in name:
+                run.attempt(look)
+        if stop["phase"] == "done":
+            break
+    assert stop["phase"] == "done"
+    assert_same_bits(outcome(model, x, run.tensor("out")), expected)
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(4, 4), "relu_": lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)),
+    "tanh": nn.Tanh, "norm": lambda: nn.LayerNorm(4), "batch": lambda: nn.BatchNorm1d(3), "drop": lambda: nn.Dropout(0.3),
+    "swap": lambda: Custom(lambda self, x: x.flip(1).transpose(0, 1).transpose(0, 1)),
+}  # fmt: skip
+WIRING = {
+    "chain": lambda self, x: self.b(self.a(x)),
+    "residual": lambda self, x: x + self.b(self.a(x)),
+    "gate": lambda self, x: self.a(x) * self.b(x).sigmoid(),
+    "shared": lambda self, x: self.a(self.b(self.a(x))),
+}
+networks = st.recursive(
+    st.sampled_from(sorted(LAYERS)),
+    lambda inner: st.tuples(st.sampled_from(sorted(WIRING)), inner, inner),
+    max_leaves=6,
+)
+scripts = st.lists(st.sampled_from(["step", "next", "layer", "stepi", "finish", "back", "backward", "findings",
+                                    "backward out.sum()", "break --backward Linear", *LOOKS]), max_size=14)  # fmt: skip
+
+
+def build(plan):
+    return LAYERS[plan]() if isinstance(plan, str) else Custom(WIRING[plan[0]], a=build(plan[1]), b=build(plan[2]))
+
+
+def own_gradients(model, x):
+    """For each call, its grad_out and its own share of grad_in, from plain PyTorch with a copy on either side."""
+    calls, open_calls = [], []
+
+    def tap(record, key, tensor):
+        copy = tensor.clone()
+        copy.register_hook(lambda gradient: record.__setitem__(key, gradient.clone()))
+        return copy
+
+    def before(module, args):
+        calls.append({})
+        open_calls.append(calls[-1])
+        return tap(calls[-1], "grad_in", args[0])
+
+    for module in model.modules():
+        module.register_forward_pre_hook(before)
+        module.register_forward_hook(lambda module, args, out: tap(open_calls.pop(), "grad_out", out))
+    square(model(x)).backward()
+    return calls
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(networks, scripts)
+def test_random_networks_under_random_commands(plan, script):
+    def make():
+        return build(("chain", plan, "linear")), torch.randn(2, 3, 4, requires_grad=True)
+
+    expected = run_plain(make)
+    torch.manual_seed(0)
+    reference = own_gradients(*make())
+    torch.manual_seed(0)
+    model, x = make()
+    run = Driver.of_model(model, x, loss_fn=square)
+    try:
+        for line in script:
+            run.attempt(line)
+        while run.finish().get("history"):
+            pass
+        assert_same_bits(outcome(model, x, run.tensor("out")), expected)
+        calls = [call.id for call in run.session.recording.calls.values() if call.kind == "module"]
+        assert len(calls) == len(reference)
+        for call, gradients in zip(calls, reference):
+            run(f"select #{call}")
+            for name, gradient in gradients.items():
+                torch.testing.assert_close(run.tensor(name).detach(), gradient)
+    finally:
+        run.close()
+
+
+def test_nothing_is_left_behind():
+    model, x = Net(), image()
+    model.head.register_forward_hook(lambda module, args, out: out * 2)
+    outputs = []
+    model.stem.register_forward_hook(lambda module, args, out: outputs.append(weakref.ref(out)))
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    rng, backward, export = torch.get_rng_state(), torch.autograd._engine_run_backward, torch.export.export
+    gc.collect()
+    tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+    assert tdebug.check(model, x, loss_fn=square).ok
+    gc.collect()
+    assert sum(type(thing) is torch.Tensor for thing in gc.get_objects()) <= tensors
+    assert outputs and all(output() is None for output in outputs)
+    assert not nn.modules.module._has_any_global_hook() and torch._C._len_torch_function_stack() == 0
+    assert (torch.autograd._engine_run_backward, torch.export.export) == (backward, export)
+    assert len(model.head._forward_hooks) == 1 and all(parameter.grad is None for parameter in model.parameters())
+    assert_same_bits([*model.state_dict().values(), torch.get_rng_state()], [*state.values(), rng])

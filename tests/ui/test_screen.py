@@ -1,0 +1,231 @@
+"""The real program in a real pty."""
+
+import base64
+import os
+import re
+import shutil
+import signal
+import sys
+
+import pytest
+
+from tdebug.supervisor import registry
+from tests.support import ROOT, TDEBUG, eventually, processes, require, write
+from tests.terminal import Terminal
+
+NOISY = """
+    import os, time, torch
+    from torch import nn
+
+    class Noisy(nn.Module):
+        def forward(self, x):
+            print("\\x1b[2J\\x1b]0;owned\\x07noise [bold]x[i][/b]")
+            os.write(1, b"raw noise\\n")
+            return x
+
+    class Slow(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tick = nn.Identity()
+
+        def forward(self, x):
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+                self.tick(x)
+            return x
+
+    class Crash(nn.Module):
+        def forward(self, x):
+            import ctypes
+            ctypes.string_at(0)
+
+    model = nn.Sequential(nn.Linear(3, 3), Noisy())
+    model.add_module("[red]x[/b]\\x1b[31m", nn.ReLU())
+    model.add_module("slow", Slow())
+    model.add_module("crash", Crash())
+    example_inputs = torch.ones(2, 3)
+"""
+
+
+def test_a_tour_by_keyboard_and_mouse():
+    with Terminal("demo", "cnn") as terminal:
+        terminal.see("importing torch").see("paused before ShapeNet", "head Linear")
+        terminal.press(" ").see("after stem", "2×8×48×48", "stride (18432, 2304, 48, 1)", "self.stem(image)")
+        terminal.press("M").see("R rows", "0.9000").press("v", "L").see("is in slot").press("L")
+        terminal.press("2").see("8 tiles").press("w").see("[0, 0, 0, 0] =").press("w")
+        terminal.press("s", "n").see("after blocks ").press("backspace").see("history").press("s")
+        terminal.press("end").see("head has not been reached").press("b").see("● 1 after head")
+        terminal.press("c").see("after head", "breakpoint 1").press("B").see("before ShapeNet", "backward")
+        terminal.press("c").see("backward is done").click("3 Graph").see("Addmm head", "●─╯")
+        terminal.press("-").see("▸ Conv2d").click("4 Gradients").see("grad/weight", "stem.weight")
+        terminal.press("5").see("Nothing wrong").press("1").click("conv2").see("blocks.0.conv2  Conv2d", "weight.grad")
+        terminal.press("right").see("· conv2d").press("y").see("copied")
+        assert base64.b64encode(b"blocks.0.conv2") in terminal.received
+        terminal.press("/", "short", "enter").until(
+            lambda: "/short" in terminal.text and "norm1" not in terminal.text[:2500]
+        )
+        terminal.press("escape").see("norm1 BatchNorm2d")
+        terminal.press(":", "until blocks.1.sh", "tab").see("until blocks.1.shortcut").press("escape").see("? help")
+        terminal.command("6 * 7 + 4200", "4242").press(":", "up").see(": 6 * 7 + 4200   ").press("escape").see("? help")
+        terminal.press("?").see("Running", "esc close").press("q").see("? help")
+        terminal.press("ctrl+p").see("Search for commands").press("restart").see("Load the file again").press("enter")
+        terminal.see("paused before ShapeNet").resize(80, 24)
+        terminal.see("2Map").press("2", "z").until(lambda: "Calls" not in terminal.text).see("as RGB")
+        assert terminal.press("q").ends() == 0 and terminal.restored
+    eventually(lambda: not processes())
+
+
+def test_prints_interrupts_and_a_segfault(tmp_path):
+    with Terminal(write(tmp_path / "noisy.py", NOISY), cwd=tmp_path) as terminal:
+        terminal.see("paused before").press("c").see("running").press("ctrl+c").see("interrupted")
+        assert "noise" not in terminal.text
+        terminal.press("6").see("noise [bold]x[i][/b]", "raw noise").press("1", "home").see("[red]x[/b]")
+        assert b"owned" not in terminal.received and b"]\x1b[31m" not in terminal.received
+        terminal.press(":", "while True: pass", "enter").see("working").press("ctrl+c").see("KeyboardInterrupt")
+        (tmp_path / "go").touch()
+        terminal.press("escape").see("? help").press("c").see("SIGSEGV", "noisy.py:24", "Noisy")
+        assert terminal.press("q").ends() == 128 + signal.SIGSEGV and terminal.restored
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_screen_but_not_the_program(number):
+    with Terminal("demo", "lstm") as terminal:
+        terminal.see("paused before").press(" ").see("after smooth").process.send_signal(number)
+        assert terminal.ends() == 128 + number and terminal.restored
+    with Terminal("attach") as terminal:
+        terminal.see("after smooth")
+        os.kill(registry.alive()[0].pid, signal.SIGKILL)
+        terminal.see("SIGKILL", "smooth").press("q").ends()
+    eventually(lambda: not processes())
+
+
+@pytest.mark.parametrize(("flags", "environment"), [(["--ascii"], {}), ([], {"LANG": "C", "NO_COLOR": "1"})])
+def test_nothing_but_ascii(flags, environment):
+    with Terminal("demo", "gpt", *flags, "-c", "c", "-c", "c", size=(80, 24), **environment) as terminal:
+        terminal.see("backward is done", "stride")
+        for key, text in (("2", "across"), ("3", "LogSoftmax"), ("4", "log scale"), ("?", "Running"), ("q", "Calls")):
+            terminal.press(key).see(text)
+        terminal.press("ctrl+p").see("Search for")
+        assert terminal.received.isascii()
+        assert not environment or not re.search(rb"\x1b\[[\d;]*[34]8;[25];", terminal.received)
+
+
+def test_sixteen_colours_inside_tmux(tmp_path):
+    require(shutil.which("tmux"), "tmux is not installed")
+    tmux = ["tmux", "-u", "-f", os.devnull, "-S", str(tmp_path / "tmux")]
+    with Terminal("new-session", "env", "TERM=screen", *TDEBUG, "demo", "cnn", program=tmux, COLORTERM="") as terminal:
+        terminal.see("paused before").press(" ", "2").see("8 tiles", "▒")
+        assert terminal.press("q").ends() == 0
+
+
+def test_it_asks_what_it_cannot_know(tmp_path):
+    source = """
+        from torch import nn
+
+        class Forger(nn.Linear):
+            def __init__(self): super().__init__(3, 2)
+
+        class Critic(nn.Linear):
+            def __init__(self, width): super().__init__(width, 1)
+    """
+    with Terminal(write(tmp_path / "two.py", source).name, cwd=tmp_path) as terminal:
+        terminal.see("two.py:Forger", "two.py:Critic").press("down").see("tdebug two.py:Critic").press("enter")
+        terminal.see("-a width =").press("7").see("tdebug two.py:Critic -a width=7").press("enter")
+        terminal.see("paused before Critic", "guessed inputs", "f32[2,7]")
+
+
+def test_a_bad_file_gets_one_message(tmp_path):
+    with Terminal("absent.py", cwd=tmp_path) as terminal:
+        assert terminal.ends() == 2 and terminal.restored
+        assert terminal.received.rpartition(b"\x1b[?1049l")[2].count(b"tdebug: ") == 1
+    eventually(lambda: not processes())
+
+
+def test_a_dumb_terminal_gets_a_prompt():
+    with Terminal("demo", "lstm", TERM="dumb") as terminal:
+        terminal.see("(tdebug)").press("layer\n").see("after smooth").press("quit\n")
+        assert terminal.ends() == 0 and b"\x1b" not in terminal.received
+
+
+def test_a_training_run_is_plotted_paused_typed_at_and_left(tmp_path):
+    script = """
+        import torch
+        from tqdm import tqdm
+        print("hello", input("name? "))
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in tqdm(range(10**8)):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    with Terminal("run", write(tmp_path / "train.py", script)) as terminal:
+        terminal.see("name?").press(">", "Ada", "enter").see("paused before Linear").press("escape").see("? help")
+        terminal.press("c").see("gradient norm", "it/s", "hello Ada").press("ctrl+c").see("interrupted")
+        assert terminal.press("q").see("still alive").press("l").ends() == 0
+    eventually(lambda: [entry.state for entry in registry.alive()] == ["running"])
+    with Terminal("attach") as terminal:
+        terminal.see("gradient norm", "hello Ada").press("q").see("still alive").press("e").ends()
+    eventually(lambda: not processes())
+
+
+def test_from_python_in_a_repl():
+    with Terminal("-q", program=[sys.executable], cwd=ROOT, PYTHONBREAKPOINT="tdebug.breakpoint") as terminal:
+        terminal.see(">>>").press("import tdebug, torch; net = torch.nn.Linear(3, 2); secret = 4242\n")
+        terminal.press("tdebug.debug(net, torch.ones(1, 3)); print('back', net.weight.grad)\n").see(
+            "paused before Linear"
+        )
+        terminal.press("c", "c").see("backward is done").press("q").see("back None")
+        terminal.press("breakpoint(); print('went', 'on')\n").see("paused at").command(
+            "print(secret + 1); secret", "4242"
+        )
+        terminal.press("c").see("went on", "4243").press("exit()\n")
+        assert terminal.ends() == 0 and terminal.restored
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "first", "last"),
+    [
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", "transformer.wte", "lm_head"),
+        (
+            "microsoft/resnet-50",
+            "AutoModelForImageClassification",
+            "resnet.embedder.embedder.convolution",
+            "classifier.1",
+        ),
+    ],
+)
+def test_pretrained_models_step_on_the_screen_with_the_same_bits(tmp_path, name, build, first, last):
+    import runpy
+
+    import transformers
+
+    from tests.support import pretrained
+
+    pretrained(transformers.AutoConfig, name)
+    source = f"""
+        import hashlib, torch, transformers
+        model = transformers.{build}.from_pretrained({name!r}).train()
+        torch.manual_seed(0)
+        x = torch.randint(50000, (1, 16)) if "gpt" in {name!r} else torch.randn(2, 3, 64, 64)
+        example_inputs = (x,)
+
+        def loss_fn(out):
+            return out.logits.square().mean()
+
+        def fingerprint(out):
+            digest = hashlib.sha256()
+            for tensor in [out.logits, *(p.grad for p in model.parameters()), *model.buffers(), torch.get_rng_state()]:
+                digest.update(tensor.detach().contiguous().numpy())
+            return digest.hexdigest()[:24]
+    """
+    file = runpy.run_path(write(tmp_path / "pretrained.py", source))
+    output = file["model"](file["x"])
+    file["loss_fn"](output).backward()
+    expected = file["fingerprint"](output)
+    with Terminal(tmp_path / "pretrained.py", size=(140, 40)) as terminal:
+        terminal.see("paused before").press(" ").see(f"after {first}", "stride").press("2").see("across")
+        terminal.press(" ", " ", "n", "i", "B").see("  backward").press(" ").see(f"after {last}  backward")
+        terminal.press("1").see("grad_in").press(" ", "3").see("enter go to call").press("c").see("backward is done")
+        terminal.press("4").see("grad/weight").command("fingerprint(out)", expected)
+        assert "failed in one of its own hooks" not in terminal.press("6").see("type to the program").text
