@@ -72,7 +72,7 @@ def explain(op: Call, result: Value, index: Index | None) -> tuple[str, str]:
         return stated, "Keep the base away from 0: add an epsilon or use clamp_min(eps)."
     if not all(value.finite() for value in inputs) or not all(map(math.isfinite, numbers)):
         return stated, "Apply the mask with masked_fill or torch.where, or use torch.finfo(dtype).min, not -inf."
-    if not result.has_nan():
+    if not result.has_nan() and result.layout.dtype.startswith(("float", "bfloat")):
         return _overflow(op, result, formula(op, numbers) if numbers and name not in CASTS else "", numbers)
     return stated, f"Look at the operands of {op_name(op)}."
 

@@ -29,15 +29,16 @@ _RELAYOUTS = RESHAPES | PERMUTES | {"getitem"}
 
 
 def silent_broadcasts(survey: Survey) -> list[Finding]:
-    found: dict[tuple[str | None, int | None], Finding | None] = {}
+    found: dict[tuple[str | None, int | None, str], Finding | None] = {}
     accidental: set[int] = set()
     for op in survey.ops:
         read = survey.reads[op.id]
-        if len(read) == 2 and not op.error and verb(op) in _PAIRWISE and (op.file, op.line) not in found:
+        key = op.file, op.line, op.name
+        if len(read) == 2 and not op.error and verb(op) in _PAIRWISE and op.outputs() and key not in found:
             flat, column = sorted(read, key=lambda value: len(value.layout.shape))
-            axis = _extra_axis(column, flat)
-            if axis is not None and (verb(op) in _LOSSES or not _meant(survey, op, column, flat, accidental)):
-                found[op.file, op.line] = _describe(survey, op, column, flat, axis)
+            if (axis := _extra_axis(column, flat)) is not None:
+                wrong = _is_loss(survey, op) or not _meant(survey, op, column, flat, accidental)
+                found[key] = _describe(survey, op, column, flat, axis) if wrong else None
     return [finding for finding in found.values() if finding]
 
 
@@ -50,6 +51,18 @@ def _extra_axis(column: Value, flat: Value) -> int | None:
         if long[axis] == 1 and long[:axis] + long[axis + 1 :] == short and any(size > 1 for size in long[:axis]):
             return axis
     return None
+
+
+def _is_loss(survey: Survey, op: Call) -> bool:
+    """One of torch's, or the mean of a squared or absolute difference from a target."""
+    if verb(op) != "sub" or sum(value.edge is not None for value in op.inputs()) != 1:
+        return verb(op) in _LOSSES
+    for wanted in (("pow", "square", "abs"), ("mean", "sum")):
+        users = survey.users.get(op.outputs()[0].id, [])
+        if len(users) != 1 or verb(users[0]) not in wanted or not users[0].outputs():
+            return False
+        op = users[0]
+    return op.outputs()[0].layout.numel == 1
 
 
 def _meant(survey: Survey, op: Call, column: Value, flat: Value, accidental: set[int]) -> bool:

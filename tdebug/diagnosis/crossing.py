@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tdebug.diagnosis.dataflow import RESHAPES
+from tdebug.diagnosis.dataflow import ARITHMETIC, REDUCTIONS, RESHAPES
 from tdebug.diagnosis.survey import Survey
 from tdebug.recording.log import Call
 from tdebug.recording.structure import tensors_in
@@ -87,6 +87,7 @@ def changed(before: Tensor, after: Tensor, tolerance: float = 1e-5) -> Tensor:
 def find_crossing(logs: list[OpLog], size: int, relevant: set[int | None]) -> Crossing | None:
     """From the logs of a plain call, one with the other samples replaced, and one with the kept sample replaced."""
     scrambler: Crossing | None = None
+    pooled: Crossing | None = None  # A maximum over the batch moves with only one of the two.
     for plain, others, kept in zip(*(log.entries for log in logs)):
         if not (plain.name == others.name == kept.name):
             return None  # The model took another branch.
@@ -95,8 +96,11 @@ def find_crossing(logs: list[OpLog], size: int, relevant: set[int | None]) -> Cr
         if plain.call and plain.call.kind == "op" and plain.call.id not in relevant:
             continue
         own = changed(plain.result, kept.result)
-        if (own & changed(plain.result, others.result)).any():
-            return scrambler or Crossing(plain.name, plain.call)
+        theirs = changed(plain.result, others.result)
+        if (own & theirs).any():
+            return scrambler or (pooled if plain.name in ARITHMETIC else None) or Crossing(plain.name, plain.call)
+        if plain.name in REDUCTIONS and size not in own.shape and (own.any() or theirs.any()):
+            pooled = Crossing(plain.name, plain.call)
         if plain.name in RESHAPES and size in own.shape and own.any():
             rows = [own.movedim(axis, 0).reshape(size, -1).any(1) for axis, n in enumerate(own.shape) if n == size]
             if any(int(row.sum()) == 1 and row[size // 2] for row in rows):

@@ -68,14 +68,18 @@ def _grouping(recording: Recording, cut: Call) -> tuple[str | None, int | None]:
 def _cut(survey: Survey, flow: Downstream, cut: Call, weights: list[Weight]) -> Finding:
     recording, fate = survey.recording, flow.cut_fate[cut.id]
     how, hint = _mechanism(recording, cut)
+    if cut.id in flow.rewrapped:
+        how = f"{op_name(cut)} reads a result that was wrapped anew, as by nn.Parameter(x) or Variable(x)"
+        hint = "Use the result itself."
     severity, doubt = _judge(survey, cut, fate, weights)
     message = f"{how}, so no gradient reaches {listing([weight.value.name for weight in weights])}."
-    finding = finding_at(recording, cut, KIND, severity, f"{message} {doubt}".strip(), f"{hint} {_IF_MEANT}")
-    if not cut.grad_enabled:
-        call = _outermost_without_grad(recording, cut)
-        finding = finding_at(recording, call, KIND, severity, finding.message, finding.hint)
-        if (holder := recording.get(call.parent)) and holder.module:
-            finding.module, finding.classes = holder.path, holder.module.classes
+    # The line that turned gradients off, or wrapped the result, belongs to the module around the call.
+    call = cut if cut.grad_enabled else _outermost_without_grad(recording, cut)
+    if cut.id in flow.rewrapped and cut.module and cut.module.builtin:
+        call = recording.module_call(cut) or cut
+    finding = finding_at(recording, call, KIND, severity, f"{message} {doubt}".strip(), f"{hint} {_IF_MEANT}")
+    if (holder := recording.get(call.parent)) and holder.module:
+        finding.module, finding.classes = holder.path, holder.module.classes
     return finding
 
 
@@ -83,18 +87,22 @@ def _mechanism(recording: Recording, cut: Call) -> tuple[str, str]:
     name = verb(cut)
     if not cut.grad_enabled:
         file, line = _grouping(recording, cut)
-        where = f" ({os.path.basename(file)}:{line})" if file and line else ""
-        return f"This runs under no_grad{where}", "Move it out of the no_grad block."
+        if file and line:
+            return f"This runs under no_grad ({os.path.basename(file)}:{line})", "Move it out of the no_grad block."
+        hint = "Look for no_grad in the caller. Use rsample(), not sample(), and checkpoint(use_reentrant=False)."
+        return f"{op_name(cut)} runs with gradients off", hint
     if name in STOPS:
         return f".{name}{'()' * (name == 'detach')} cuts the graph", "Remove it, and stay with torch ops from here on."
     if cut.name in ESCAPES:
-        taker = f"{name}()" if cut.name.startswith("__") else f".{name}()"
+        taker = "A conversion to Python or NumPy" if cut.name.startswith("__") else f".{name}()"
         return f"{taker} takes the numbers out of the graph", "Keep it a tensor, and use torch ops on it."
     if name in ("tensor", "new_tensor", "as_tensor"):
         return (
             f"torch.{name} copies the numbers into a tensor with no history",
             "Use torch.stack, torch.cat or .clone().",
         )
+    if name == "normal":
+        return "torch.normal has no derivative", "Write it as mean + std * torch.randn_like(std)."
     soft = "Use a soft form such as softmax or sigmoid, or a straight-through estimator."
     if name in FLAT:
         return f"The derivative of {name} is 0 everywhere", soft

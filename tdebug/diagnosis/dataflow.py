@@ -9,6 +9,8 @@ from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 
+LINEAGE_LIMIT = 64  # A residual stream is one long line of adds, and following it from each would take quadratic time.
+
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -92,7 +94,7 @@ def traced_ops(recording: Recording) -> Iterator[Call]:
 def lineage(recording: Recording, value: Value, through: frozenset[str]) -> Iterator[tuple[Value, Call | None]]:
     """A value and the op that made it, then that op's first operand, for as long as the ops are among `through`."""
     later: Call | None = None
-    while True:
+    for _ in range(LINEAGE_LIMIT):
         op = recording.get(value.producer)
         if op and later and op.id >= later.id:  # A write through a view can make a tensor seem its own ancestor.
             op = None

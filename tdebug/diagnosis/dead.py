@@ -1,4 +1,4 @@
-"""ReLU units that are zero for every input."""
+"""Units that pass no gradient: ReLUs that are zero for every input, and saturated sigmoids and tanhs."""
 
 from tdebug.diagnosis.dataflow import CONVOLUTIONS, COPIES, PRODUCTS, RESHAPES, lineage, names, read, source_of, verb
 from tdebug.diagnosis.survey import Survey
@@ -13,6 +13,8 @@ DEAD_SHARE = 0.9
 MANY_UNITS = 16  # Fewer can all be off by chance.
 MANY_ROWS = 32
 MARGIN = 4  # Standard deviations between a unit's mean input and 0.
+SATURATED_SHARE = 0.95
+_FLAT_BEYOND = {"sigmoid": 8.4, "tanh": 4.2}  # Here the slope is under a thousandth of its greatest.
 _CHANNELS_FIRST = CONVOLUTIONS | names("batch_norm group_norm instance_norm")
 _LAYERS = _CHANNELS_FIRST | PRODUCTS | names("linear layer_norm")
 _BETWEEN = COPIES | names("add dropout max_pool1d max_pool2d avg_pool2d")
@@ -21,26 +23,44 @@ _BETWEEN = COPIES | names("add dropout max_pool1d max_pool2d avg_pool2d")
 def dead_units(survey: Survey) -> list[Finding]:
     found: dict[tuple[str, int | None], Finding] = {}
     alive: set[tuple[str, int | None]] = set()
-    layers: dict[int, tuple[Call, Call]] = {}
     for op in survey.ops:
-        if verb(op) in ("relu", "relu6", "hardtanh") and op.module and op.inputs() and op.outputs():
+        if verb(op) in ("relu", "relu6", "hardtanh", *_FLAT_BEYOND) and op.module and op.inputs() and op.outputs():
             # A hinge in a loss is meant to be zero, so only what follows a layer counts.
             layer = source_of(survey.recording, op.inputs()[0], _BETWEEN)[1]
             if layer is None or verb(layer) not in _LAYERS or not any(v.name for v in layer.inputs()):
                 continue
             key = layer.path, layer.line  # A layer that fires in any of its calls is not dead.
-            if key not in alive and (finding := _examine(survey, op, layer)):
+            examine = _saturated if verb(op) in _FLAT_BEYOND else _silent
+            if key not in alive and (finding := examine(survey, op, layer)):
                 found.setdefault(key, finding)
-                layers[op.id] = op, layer
             else:
                 alive.add(key)
     findings = [finding for key, finding in found.items() if key not in alive]
     if first := next((finding for finding in findings if finding.severity == "warning"), None):
-        first.consequences += starved_by(survey, layers[first.call or 0][0])
+        first.consequences += starved_by(survey, survey.recording.calls[first.call or 0])
     return findings
 
 
-def _examine(survey: Survey, op: Call, layer: Call) -> Finding | None:
+def _saturated(survey: Survey, op: Call, layer: Call) -> Finding | None:
+    """Only a hidden layer counts: an output is often rightly sure of itself."""
+    before = read(op.inputs()[0])
+    hidden = any(verb(user) in _LAYERS for user in survey.users.get(op.outputs()[0].id, ()))
+    if before is None or not hidden or before.numel() < MANY_UNITS * 4 or not op.inputs()[0].edge:
+        return None
+    edge = _FLAT_BEYOND[verb(op)]
+    flat = int((before.abs() > edge).sum())
+    if flat < SATURATED_SHARE * before.numel():
+        return None
+    message = (
+        f"{op.name} after {place(layer)} is saturated: {flat:,} of {before.numel():,} inputs are further than {edge} "
+        "from 0, where almost no gradient passes."
+    )
+    hint = "Normalise the data, or make that layer's initial weights smaller."
+    details = [f"{profile(op.inputs()[0])}: the input of {op.name}"]
+    return depends_on_input(survey.recording, finding_at(survey.recording, op, KIND, "warning", message, hint, details))
+
+
+def _silent(survey: Survey, op: Call, layer: Call) -> Finding | None:
     before, after = op.inputs()[0], read(op.outputs()[0])
     if after is None or not after.dim() or not after.numel():
         return None

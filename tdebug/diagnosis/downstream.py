@@ -9,7 +9,7 @@ from tdebug.recording.log import Call
 from tdebug.recording.values import Value
 
 STOPS = names("detach data")
-FLAT = names("round floor ceil trunc sign sgn")
+FLAT = names("round floor ceil trunc sign sgn normal bernoulli poisson")
 _JOINS = names("add cat stack")
 
 
@@ -36,6 +36,8 @@ class Downstream:
         self.fate: dict[int | None, Fate] = defaultdict(lambda: _NONE)
         self.cut_fate: dict[int | None, Fate] = defaultdict(lambda: _NONE)  # Of its results that have no gradient.
         self.cut_of: dict[str, Call] = {}  # By the name of a parameter.
+        self.rewrapped: set[int] = set()  # Ops that read a new leaf in an older result's memory.
+        self._aliases: dict[int, Call] = {}
         self._cut_after: dict[int | None, Call] = {}
         # Tensors and numbers that came from outside torch, by root and by module call.
         self._foreign: dict[int | None, Fate] = defaultdict(lambda: _NONE)
@@ -57,10 +59,12 @@ class Downstream:
     def _reach(self, reader: Call | None, value: Value, fate: Fate) -> None:
         if value.producer is not None:
             self.fate[value.producer] |= fate
-            if value.edge is None:
+            if value.edge is None or self._survey.is_leaf(value):
                 self.cut_fate[value.producer] |= fate
         elif not value.name and value.id not in self._given:
             self._foreign[self._region(reader)] |= fate
+            if reader is not None and reader.kind == "op" and value.storage:
+                self._aliases[value.storage] = reader
 
     def _visit(self, op: Call) -> None:
         survey, name = self._survey, verb(op)
@@ -68,6 +72,11 @@ class Downstream:
         if op.name in ESCAPES:
             back = self._foreign[self._region(op)] | (self._numbers[op.parent] if name != "numpy" else _NONE)
             self.fate[op.id] = self.cut_fate[op.id] = back or Fate.LOGGED
+        for value in op.outputs() if self._aliases and not self.fate[op.id] else ():
+            if value.edge and (reader := self._aliases.get(value.storage)) and Fate.COUNTS in self.fate[reader.id]:
+                self.rewrapped.add(reader.id)
+                self.fate[op.id] = self.cut_fate[reader.id] = self.fate[reader.id] | Fate.TRAINS
+                self._cut_after[op.id] = reader
         fate = self.fate[op.id]
         if not fate:
             return
@@ -75,7 +84,7 @@ class Downstream:
             self._foreign[self._region(op)] |= fate
         if name in STOPS or name in FLAT:
             self.cut_fate[op.id] = fate
-        cut = op if Fate.COUNTS in self.cut_fate[op.id] else None
+        cut = op if Fate.COUNTS in self.cut_fate[op.id] and op.id not in self.rewrapped else None
         cut = self._cut_after.get(op.id, cut) if name not in STOPS else cut
         added = self._meeting(op, read) if Fate.COUNTS in fate else _NONE
         if any(isinstance(part, float) for part in op.args):

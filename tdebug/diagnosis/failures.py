@@ -5,7 +5,6 @@ import os
 import re
 
 from tdebug.diagnosis.dataflow import (
-    COPIES,
     ELEMENTWISE,
     PERMUTES,
     RESHAPES,
@@ -13,14 +12,24 @@ from tdebug.diagnosis.dataflow import (
     argument,
     input_name,
     operands,
-    read,
     source_of,
     traced_ops,
     verb,
 )
+from tdebug.diagnosis.indices import explain_index
 from tdebug.diagnosis.nonfinite import trace_nonfinite
 from tdebug.diagnosis.shapes import Explanation, explain_shapes
-from tdebug.diagnosis.wording import depends_on_input, finding_at, move, op_name, operand_lines, origin, place, shape
+from tdebug.diagnosis.wording import (
+    depends_on_input,
+    finding_at,
+    move,
+    op_name,
+    operand_lines,
+    origin,
+    place,
+    profile,
+    shape,
+)
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Failure, Recording
 from tdebug.recording.values import Value
@@ -70,9 +79,21 @@ def nonfinite_behind_failure(recording: Recording) -> Finding | None:
 
 
 def _in_forward(recording: Recording, failure: Failure, call: Call | None) -> Explanation | None:
+    text = failure.message
+    if "does not require grad and does not have a grad_fn" in text:
+        return _no_graph(recording)
     if call is None or not call.inputs():
         return None
-    text = failure.message
+    first = call.inputs()[0]
+    if call.args and isinstance(call.args[0], tuple) and "must be Tensor, not tuple" in text:
+        message = f"{op_name(call)} got a tuple, whose first part is {origin(recording, first, call)}."
+        return Explanation(message, "Recurrent and attention layers return a tuple: unpack it, as in out, _ = rnn(x).")
+    if axis := re.search(r"Dimension out of range .* but got (-?\d+)", text):
+        message = f"{op_name(call)} was given axis {axis[1]}, but {origin(recording, first, call)} is {shape(first)}."
+        return Explanation(message, "Look for a lost axis: squeeze() with no argument drops a batch of one too.")
+    if "input should be between 0 and 1" in text and first.finite():
+        message = f"{call.name} takes probabilities, but got {profile(first)}."
+        return Explanation(message, "Use binary_cross_entropy_with_logits on raw scores.")
     if "a leaf Variable that requires grad" in text:
         subject = origin(recording, source_of(recording, call.inputs()[0], SELECTS | RESHAPES | PERMUTES)[0], call)
         message = f"{op_name(call)} writes in place to {subject}, a leaf that requires grad."
@@ -82,11 +103,21 @@ def _in_forward(recording: Recording, failure: Failure, call: Call | None) -> Ex
         return Explanation(message, "Use torch ops if a gradient must pass here; otherwise call .detach() first.")
     if "device" in text and (found := _mismatch(recording, call, "device")):
         return found
-    if _ABOUT_INDEX.search(text) and (found := _bad_index(recording, call)):
+    if _ABOUT_INDEX.search(text) and (found := explain_index(recording, call)):
         return found
     if _ABOUT_DTYPE.search(text):
         return _mismatch(recording, call, "dtype")
     return explain_shapes(recording, call)
+
+
+def _no_graph(recording: Recording) -> Explanation | None:
+    for op in reversed(recording.calls.values()):
+        if any(value.edge for value in op.outputs()):
+            return None
+        if op.kind == "op" and not op.error and any(value.edge for value in operands(op)):
+            message = f"The loss has no gradient. The graph probably ends at {place(op)}, the last op to read from it."
+            return Explanation(message, "Compute the loss with differentiable torch ops, outside no_grad.", blame=op)
+    return None
 
 
 def _mismatch(recording: Recording, call: Call, what: str) -> Explanation | None:
@@ -124,71 +155,6 @@ def _property_origin(recording: Recording, reader: Call, value: Value, what: str
     plain = not (value.name or value.producer is not None or input_name(recording, value, reader))
     numpy = " NumPy's default is float64." if plain and held == "float64" else ""
     return f"{held} comes from {origin(recording, value, reader)}, {shape(value)}.{numpy}"
-
-
-def _bad_index(recording: Recording, op: Call) -> Explanation | None:
-    name, first = verb(op), op.inputs()[0]
-    sizes, skipped, lowest, noun = first.layout.shape, None, 0, "Index"
-    indices: Value | None
-    if name in ("embedding", "embedding_bag") and isinstance(table := argument(op, 1, "weight"), Value):
-        indices, size = first, table.layout.shape[0]
-        holder, hint = (
-            f"{table.name or 'the table'} has {size} rows",
-            "Give the table at least {} rows, or mend the indices.",
-        )
-    elif name in ("cross_entropy", "nll_loss") and sizes:
-        indices, size, noun = argument(op, 1, "target"), sizes[min(1, len(sizes) - 1)], "Label"
-        skipped = (op.kwargs or {}).get("ignore_index", -100)
-        holder, hint = (
-            f"the scores {shape(first)} have {size} classes",
-            "Number labels from 0, or give the model {} outputs.",
-        )
-    elif name == "one_hot":
-        indices, size, noun = first, argument(op, 1, "num_classes", -1), "Label"
-        holder, hint = f"num_classes is {size}", "Number labels from 0, or pass num_classes={}."
-    elif name in ("gather", "scatter", "scatter_add", "index_select", "index_add", "getitem", "setitem") and sizes:
-        axis, indices = argument(op, 1, "dim"), argument(op, 2, "index")
-        if name.endswith("item"):
-            axis, indices = _indexed_axis(op.args[1], sizes)
-            lowest = -sizes[axis]
-        if not isinstance(axis, int) or not -len(sizes) <= axis < len(sizes):
-            return None
-        size = sizes[axis]
-        holder, hint = (
-            f"axis {axis} of {shape(first)} has size {size}",
-            "Mend the indices, or the axis that they index.",
-        )
-    else:
-        return None
-    tensor = read(indices) if isinstance(indices, Value) and not indices.layout.floating else None
-    if indices is None or tensor is None or size < 1:
-        return None
-    wrong = (tensor < lowest) | (tensor >= size)
-    wrong = wrong if skipped is None else wrong & (tensor != skipped)
-    if not wrong.any():
-        return None
-    at = wrong.nonzero()[0].tolist()
-    message = (
-        f"{noun} {int(tensor[tuple(at)])} at {at} is out of range: {holder}, so the valid ones are 0 to {size - 1}."
-    )
-    source = source_of(recording, indices, COPIES | RESHAPES | PERMUTES | SELECTS)[0]
-    details = [
-        f"{int(wrong.sum()):,} of {tensor.numel():,} are out of range. They are {origin(recording, source, op)}."
-    ]
-    negative = int(tensor[tuple(at)]) < 0
-    hint = "Replace the negative ones; a loss can skip them with ignore_index." if negative else hint
-    return Explanation(message, hint.format(int(tensor.max()) + 1), details)
-
-
-def _indexed_axis(index: object, sizes: tuple[int, ...]) -> tuple[int, Value | None]:
-    """The first tensor of a subscript that goes beyond its axis."""
-    for axis, part in enumerate(index[: len(sizes)] if isinstance(index, tuple) else (index,)):
-        if part is None or part is ... or (isinstance(part, Value) and part.layout.dtype == "bool"):
-            break  # The later parts no longer line up with the axes.
-        stats = part.summary() if isinstance(part, Value) else None
-        if stats and not -sizes[axis] <= (stats.min or 0) <= (stats.max or 0) < sizes[axis]:
-            return axis, part
-    return 0, None
 
 
 def _in_backward(recording: Recording, failure: Failure, saver: Call | None) -> Explanation | None:

@@ -13,7 +13,18 @@ import torch
 from torch import Tensor
 
 from tdebug.diagnosis.crossing import Crossing, OpLog, changed, find_crossing
-from tdebug.diagnosis.dataflow import REDUCTIONS, SOFTMAXES, argument, names, uses_batch_statistics, verb
+from tdebug.diagnosis.dataflow import (
+    ELEMENTWISE,
+    PERMUTES,
+    PRODUCTS,
+    REDUCTIONS,
+    SOFTMAXES,
+    argument,
+    names,
+    source_of,
+    uses_batch_statistics,
+    verb,
+)
 from tdebug.diagnosis.reruns import Rerun, quietly
 from tdebug.diagnosis.survey import Survey
 from tdebug.diagnosis.wording import depends_on_input, figure, finding_at, op_name, shape
@@ -148,7 +159,7 @@ def _mistake(survey: Survey, crossing: Crossing, call: Call, batch: Value) -> st
     layer = survey.recording.module_call(call)
     if crossing.name in _SEQUENTIAL and layer and any(len(value.layout.shape) > 2 for value in layer.inputs()[:1]):
         return "It takes (sequence, batch, features): pass batch_first=True, or transpose the input."
-    if crossing.name in SOFTMAXES:
+    if crossing.name in SOFTMAXES and not _scores_pairs(survey, call):
         return "This softmax runs over the batch: choose the axis of the classes or keys, usually dim=-1."
     pools_a_set = crossing.name in ("max", "amax") and argument(call, 1, "dim") == 0 and len(batch.layout.shape) == 2
     if crossing.name in REDUCTIONS and not pools_a_set:
@@ -156,3 +167,11 @@ def _mistake(survey: Survey, crossing: Crossing, call: Call, batch: Value) -> st
     if crossing.name in ("normalize", "layer_norm"):
         return "This normalises over the batch: leave axis 0 out."
     return ""
+
+
+def _scores_pairs(survey: Survey, softmax: Call) -> bool:
+    """Whether it takes a table that compares two sets of embeddings, which may be normalised either way."""
+    scores, maker = source_of(survey.recording, softmax.inputs()[0], ELEMENTWISE)
+    if maker is None or verb(maker) not in PRODUCTS | {"cdist"} or len(scores.layout.shape) != 2:
+        return False
+    return not any(source_of(survey.recording, value, PERMUTES)[0].name for value in maker.inputs())

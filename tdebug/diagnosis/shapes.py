@@ -10,19 +10,16 @@ from tdebug.diagnosis.dataflow import (
     COMPARISONS,
     CONVOLUTIONS,
     ELEMENTWISE,
-    PERMUTES,
-    RESHAPES,
     argument,
     lineage,
     names,
     operands,
     verb,
 )
+from tdebug.diagnosis.sizes import MOVES, size_origin
 from tdebug.diagnosis.wording import count, op_name, origin, place, shape
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
-
-_MOVES = PERMUTES | RESHAPES | {"getitem"}
 
 
 @dataclass
@@ -35,49 +32,10 @@ class Explanation:
 
 def explain_shapes(recording: Recording, call: Call) -> Explanation | None:
     if call.kind == "module":
-        return _recurrent(recording, call)
+        return _sequence_layer(recording, call)
     name = verb(call)
     rule = next((rule for verbs, rule in _RULES.items() if name in verbs), None)
     return rule(recording, call) if rule and call.inputs() else None
-
-
-def size_history(recording: Recording, reader: Call, value: Value, axis: int) -> list[tuple[Value, int, Call | None]]:
-    """Each tensor that handed an axis's size on, with that axis and its maker. The last is the first to have it."""
-    history, axis, op = [], axis % len(value.layout.shape), reader
-    while (maker := recording.get(value.producer)) and maker.id < op.id and not value.name:
-        history.append((value, axis, maker))
-        inherited = _inherited(maker, value, axis)
-        if inherited is None:
-            return list(history)
-        op, (value, axis) = maker, inherited
-    return [*history, (value, axis, None)]
-
-
-def size_origin(recording: Recording, reader: Call, value: Value, axis: int) -> str:
-    """A sentence on where one axis got its size."""
-    value, axis, maker = size_history(recording, reader, value, axis)[-1]
-    start = f"The size {value.layout.shape[axis]} comes from"
-    if maker is None:
-        return f"{start} axis {axis} of {origin(recording, value, reader)}, {shape(value)}."
-    before = next((f" from {shape(source)}" for source in operands(maker)), "")
-    return f"{start} {place(maker)}, which made {shape(value)}{before}."
-
-
-def _inherited(op: Call, result: Value, axis: int) -> tuple[Value, int] | None:
-    name, sizes = verb(op), result.layout.shape
-    from_right = axis - len(sizes)
-    if (name == "linear" and from_right == -1) or (name in CONVOLUTIONS and axis == 1):
-        return None
-    sources = operands(op)
-    if name in ("matmul", "mm", "bmm") and from_right == -1:
-        sources = sources[1:]
-    for source in sources[:1] if name in CONVOLUTIONS | {"linear"} else sources:
-        had = source.layout.shape
-        candidates = [len(had) + from_right, axis, *(range(len(had)) if name in _MOVES else ())]
-        for candidate in candidates:
-            if 0 <= candidate < len(had) and had[candidate] == sizes[axis]:
-                return source, candidate
-    return None
 
 
 def _expects(recording: Recording, op: Call, value: Value, axis: int, wanted: int, noun: str) -> Explanation | None:
@@ -149,11 +107,25 @@ def _layer_norm(recording: Recording, op: Call) -> Explanation | None:
     return next(filter(None, (_expects(recording, op, op.inputs()[0], *pair, "feature") for pair in pairs)), None)
 
 
-def _recurrent(recording: Recording, call: Call) -> Explanation | None:
-    weight = (call.state or {}).get("weight_ih_l0")
+def _sequence_layer(recording: Recording, call: Call) -> Explanation | None:
+    state = call.state or {}
+    weight = state.get("weight_ih_l0") or state.get("weight_ih") or state.get("in_proj_weight")
     if weight is None or not call.inputs():
         return None
     return _expects(recording, call, call.inputs()[0], -1, weight.layout.shape[1], "feature")
+
+
+def _attention(recording: Recording, op: Call) -> Explanation | None:
+    return _expects(recording, op, op.inputs()[0], -1, argument(op, 3, "embed_dim_to_check"), "feature")
+
+
+def _same_shape(recording: Recording, op: Call) -> Explanation | None:
+    scores, target = op.inputs()[0], argument(op, 1, "target")
+    if not isinstance(target, Value) or scores.layout.shape == target.layout.shape:
+        return None
+    message = f"{op.name} needs scores and targets of one shape, but got {shape(scores)} and {shape(target)}."
+    details = [f"{shape(value)} is {origin(recording, value, op)}." for value in (scores, target)]
+    return Explanation(message, "Squeeze or reshape one of them to match the other.", details)
 
 
 def _disagree(recording: Recording, op: Call, a: Value, i: int, b: Value, j: int, hint: str) -> Explanation:
@@ -215,7 +187,7 @@ def _reshape(recording: Recording, op: Call) -> Explanation | None:
         return Explanation(message, "Take the sizes from x.shape, or use x.flatten(1).", details)
     if verb(op) != "view" or value.layout.contiguous:
         return None
-    chain = lineage(recording, value, _MOVES | ELEMENTWISE | names("expand narrow select chunk split"))
+    chain = lineage(recording, value, MOVES | ELEMENTWISE | names("expand narrow select chunk split"))
     scrambler = next((m for _, m in chain if m and all(v.layout.contiguous for v in operands(m)[:1])), None)
     cause = place(scrambler) if scrambler else origin(recording, value, op)
     message = f"view cannot make {list(asked)} from {shape(value)}, which is not contiguous because of {cause}."
@@ -248,6 +220,8 @@ _RULES: dict[frozenset[str], Callable[[Recording, Call], Explanation | None]] = 
     names("layer_norm rms_norm"): _layer_norm,
     names("matmul mm bmm mv dot"): _product,
     ARITHMETIC | COMPARISONS | names("where masked_fill and or copy mse_loss l1_loss smooth_l1_loss"): _broadcast,
+    names("multi_head_attention_forward"): _attention,
+    names("binary_cross_entropy binary_cross_entropy_with_logits"): _same_shape,
     names("cat stack"): _join,
     names("view reshape"): _reshape,
     names("cross_entropy nll_loss"): _class_loss,

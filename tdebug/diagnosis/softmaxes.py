@@ -13,7 +13,7 @@ from tdebug.diagnosis.dataflow import (
 )
 from tdebug.diagnosis.dead import starved_by
 from tdebug.diagnosis.elements import softmax_axis
-from tdebug.diagnosis.shapes import size_history, size_origin
+from tdebug.diagnosis.sizes import size_history, size_origin
 from tdebug.diagnosis.survey import Survey, in_library
 from tdebug.diagnosis.wording import depends_on_input, finding_at, place, profile, shape
 from tdebug.protocol.views import Finding

@@ -125,6 +125,33 @@ def test_a_write_to_a_parameter():
     explained(forward, batch(), "writes in place to fc.weight", fc=nn.Linear(6, 3))
 
 
+def test_a_layer_that_returns_a_tuple():
+    def forward(self, x):
+        return self.fc(self.rnn(x))  # here
+
+    explained(forward, batch(), "got a tuple", "in rnn", rnn=nn.GRU(6, 3), fc=nn.Linear(3, 2))
+
+
+def test_a_squeeze_that_drops_the_batch():
+    def forward(self, x):
+        return x.squeeze().softmax(1)  # here
+
+    explained(forward, batch(1), "axis 1", "result of squeeze", "[6]")
+
+
+def test_binary_cross_entropy_on_the_wrong_things():
+    def forward(self, x):
+        return F.binary_cross_entropy(x, torch.ones(8, 6))  # here
+
+    explained(forward, batch(), "takes probabilities")
+    explained(forward, torch.rand(8, 1), "[8, 1] and [8, 6]")
+
+
+def test_attention_of_the_wrong_width():
+    report = check(nn.TransformerEncoderLayer(8, 2), torch.randn(2, 3, 6))
+    named(report, "exception", "self_attn expects 8 features", marked=False)
+
+
 def test_any_other_exception_keeps_its_message():
     def forward(self, x):
         return {}["key"]  # here

@@ -52,12 +52,29 @@ def rewraps(self, x):
     return self.b(self.a(x).detach().requires_grad_())  # here
 
 
+def copies_into_a_new_leaf(self, x):
+    return self.b(torch.tensor(self.a(x), requires_grad=True))  # here
+
+
+def wraps_in_a_parameter(self, x):
+    return self.b(nn.Parameter(self.a(x)))  # here
+
+
+def samples(self, x):
+    return self.b(torch.distributions.Normal(self.a(x), 1).sample())  # here
+
+
+def draws(self, x):
+    return self.b(torch.normal(self.a(x), 1))  # here
+
+
 @pytest.mark.parametrize(
     ("forward", "phrase"),
     [
         (detaches, ".detach()"), (takes_data, ".data"), (takes_an_item, ".item()"), (goes_through_a_list, ".tolist()"),
         (runs_under_no_grad, "no_grad (test_gradients.py:"), (thresholds, "comparison"), (rounds, "round"),
-        (keeps_only_indices, "topk"), (rewraps, ".detach()"),
+        (keeps_only_indices, "topk"), (rewraps, ".detach()"), (copies_into_a_new_leaf, "torch.tensor"),
+        (wraps_in_a_parameter, "wrapped anew"), (samples, "rsample"), (draws, "randn_like"),
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("loss", [None, square])
@@ -162,3 +179,7 @@ def test_a_recurrence_makes_gradients_explode():
 
     model = net(forward, step=nn.Parameter(torch.randn(6, 6)))
     named(check(model, batch()), "exploding-gradient", "of 30")
+
+
+def test_raw_data_saturates_a_tanh():
+    named(check(mlp(6, 32, 2, act=nn.Tanh), batch() * 1000), "dead-units", "saturated", module="1", marked=False)

@@ -97,6 +97,17 @@ def momentum_contrast():
 
 
 @healthy
+def matching_in_both_directions():
+    model = net(lambda self, x, y: (self.a(x) @ self.b(y).T).softmax(0), a=nn.Linear(6, 3), b=nn.Linear(6, 3))
+    return check(model, batch(), batch())
+
+
+@healthy
+def softmax_shifted_by_the_largest_score():
+    return check(net(lambda self, x: (self.fc(x) - self.fc(x).max()).softmax(1), fc=nn.Linear(6, 3)), batch())
+
+
+@healthy
 def target_network():
     def loss(output):
         values, later = output

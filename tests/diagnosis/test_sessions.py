@@ -116,3 +116,20 @@ def test_a_recorded_gan_has_no_fault(tmp_path):
     reports = [reply["findings"] for reply in replies(done) if reply["command"] == "findings"]
     assert len(reports) == 4, done.stderr
     assert [finding for report in reports for finding in report if finding["severity"] != "note"] == []
+
+
+def test_a_script_whose_loss_has_no_graph(tmp_path):
+    script = write(
+        tmp_path / "train.py",
+        """
+        import torch
+
+        model = torch.nn.Linear(4, 3)
+        guesses = model(torch.randn(8, 4)).argmax(1)
+        (guesses != 0).float().mean().backward()
+        """,
+    )
+    (reply,) = replies(tdebug("run", "--no-pause", *commands("findings"), script))
+    assert [(finding["kind"], finding["op"], finding["line"]) for finding in reply["findings"]] == [
+        ("exception", "argmax", 4)
+    ]

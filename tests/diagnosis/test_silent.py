@@ -28,6 +28,13 @@ def test_a_handwritten_loss_is_named_once():
     assert {finding.kind for finding in faults} == {"silent-broadcast"} and faults[0].source.endswith("# here")
 
 
+def test_a_target_that_was_given_an_axis_too_many():
+    def loss(output):
+        return ((output.squeeze(1) - torch.randn(8).unsqueeze(1)) ** 2).mean()  # here
+
+    named(check(mlp(6, 1), batch(), loss=loss), "silent-broadcast")
+
+
 def test_a_mask_without_its_channel_axis():
     def loss(output):
         return (output - torch.rand(4, 5, 5)).abs().mean()  # here
@@ -52,6 +59,11 @@ def normalises_over_everything(self, x):
     return self.fc(centred).sum(1)
 
 
+def scales_by_the_largest(self, x):
+    largest = x.abs().max()  # here
+    return self.fc(x / largest).sum(1)
+
+
 def views_instead_of_permuting(self, x):
     h = self.fc(x.transpose(0, 1).contiguous())
     h = h.view(4, 5, 6)  # here
@@ -72,13 +84,15 @@ def attends_over_the_batch(self, x):
     [
         (softmax_over_the_batch, "softmax"), (normalises_over_everything, "reduces over the batch"),
         (views_instead_of_permuting, "wrong rows"), (flattens_both_directions, "wrong rows"),
-        (attends_over_the_batch, "batch_first=True"),
+        (attends_over_the_batch, "batch_first=True"), (scales_by_the_largest, "reduces over the batch"),
     ],
 )  # fmt: skip
 def test_samples_that_meet(forward, phrase):
     gru = nn.GRU(6, 3, batch_first=True, bidirectional=True)
     model = net(forward, fc=nn.Linear(6, 6), gru=gru, attention=nn.MultiheadAttention(6, 2))
-    named(check(model, torch.randn(4, 5, 6)), "batch-mixing", phrase)
+    x = torch.randn(4, 5, 6)
+    x[0] *= 2
+    named(check(model, x), "batch-mixing", phrase)
 
 
 def test_mixing_is_found_behind_batchnorm_and_dropout():
