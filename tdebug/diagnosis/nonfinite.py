@@ -154,6 +154,10 @@ def _deliberate(link: Link) -> bool:
         if stats.min == stats.max:  # Nothing but 0 and -inf, say.
             return True
         return _is_added(link) and element(link.value, link.index) == -math.inf
+    if op.kind == "module":  # Its ops are unknown. A mask gives only -inf, and an overflow seldom does.
+        tensor = read(link.value)
+        highest = (link.value.ends or [math.inf])[-1] if tensor is None or tensor.is_complex() else tensor.max()
+        return float(highest) < math.inf
     if verb(op) == "log":  # `mask.log()` turns a mask of 0 and 1 into one to add.
         tensor = read(op.inputs()[0])
         flags = tensor is not None and bool(((tensor == 0) | (tensor == 1)).all())

@@ -77,6 +77,40 @@ def test_extra_runs_leave_no_mark(debug, update):
     assert all(map(torch.equal, before, state()))
 
 
+def test_extra_runs_spare_a_generator_and_gradients_made_in_forward(debug):
+    def forward(self, x):
+        out = self.fc(x) + torch.randn(8, 2, generator=self.dice)
+        if self.training:
+            out.sum().backward(retain_graph=True)
+        return out
+
+    model = net(forward, fc=nn.Linear(6, 2), dice=torch.Generator())
+    driver = debug(model, batch())
+    driver.finish()
+    gradient, state = model.fc.weight.grad.clone(), model.dice.get_state()
+    assert [finding["kind"] for finding in driver("findings")["findings"]] == ["export-branch"]
+    assert torch.equal(gradient, model.fc.weight.grad) and torch.equal(state, model.dice.get_state())
+
+
+def test_a_mask_in_a_watched_output_is_no_fault(tmp_path):
+    script = write(
+        tmp_path / "policy.py",
+        """
+        import torch, tdebug
+
+        class Policy(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).masked_fill(torch.tensor([False, True, False]), -torch.inf)
+
+        model = Policy(4, 3)
+        model(torch.randn(8, 4)).softmax(1)[:, 0].mean().backward()
+        tdebug.breakpoint()
+        """,
+    )
+    (reply,) = replies(tdebug("run", "--no-pause", *commands("findings"), script))
+    assert reply["findings"] == []
+
+
 def test_an_earlier_tracer_is_put_back():
     def tracer(frame, event, argument):
         return None
