@@ -58,7 +58,7 @@ class Writer:
         """Write a storage from any device, a piece at a time, and return the number of its block."""
         checksum = 0
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        for piece in whole.split(PIECE_BYTES):
+        for piece in whole.split(PIECE_BYTES) if whole.numel() > PIECE_BYTES else [whole]:
             data = piece.to("cpu", copy=True).numpy().data  # NumPy would pin the size of the user's own storage.
             checksum = zlib.crc32(data, checksum)
             self._file.write(data)

@@ -19,6 +19,7 @@ from tdebug.tensors.layout import elements, is_ordinary
 
 LEFT_OUT = "this parameter was left out of the file to stay within --memory; its statistics remain"
 NESTED = ("args", "kwargs", "received", "result", "state")
+_ENCODED = ("values", "calls", "nodes", "events")  # The long tables, whose rows are encoded as they are made.
 
 
 @dataclass
@@ -37,19 +38,24 @@ def write(file: IO[bytes], saved: Saved, budget: float, rescued: Mapping[int, Te
     store = _Elements(writer, budget, rescued or {})
     # The smallest parameters go first, so that as many as possible fit.
     order = sorted(tables.values, key=lambda value: value.layout.numel if _is_parameter(value) else 0)
-    rows = {value.id: store.row(value) for value in order}
-    index.values, index.blocks = [rows[value.id] for value in tables.values], writer.blocks
+    index.values = [_encoded(None)] * len(order)
+    missing: dict[int, str] = {}
+    for value in order:
+        row = store.row(value)
+        index.values[tables.numbers[value.id]] = _encoded(row)
+        if row.missing:
+            missing[value.id] = row.missing
     for terms, total in saved.recording.sums.items():
-        if total.stats and all(term in rows for term, _ in terms) and (why := _first_missing(terms, rows)):
-            shares = [(tables.numbers[term], _projection(cut)) for term, cut in terms]
-            index.sums.append((shares, len(index.values)))
-            index.values.append(_row(total, None, why))
-    store.written.size = writer.finish(_encode(index))
+        why = next((missing[term] for term, _ in terms if term in missing), "")
+        if why and total.stats and all(term in tables.numbers for term, _ in terms):
+            index.sums.append(([(tables.numbers[term], _projection(cut)) for term, cut in terms], len(index.values)))
+            index.values.append(_encoded(_row(total, None, why)))
+    index.blocks = writer.blocks
+    parts = {name: getattr(index, name) for name in index.__struct_fields__}
+    store.written.size = writer.finish(
+        msgspec.msgpack.encode({name: part if name in _ENCODED else _encoded(part) for name, part in parts.items()})
+    )
     return store.written
-
-
-def _first_missing(terms: Any, rows: dict[int, schema.Value]) -> str:
-    return next((rows[term].missing for term, _ in terms if rows[term].missing), "")
 
 
 def _is_parameter(value: Value) -> bool:
@@ -68,11 +74,12 @@ def _row(value: Value, view: schema.View | None, missing: str) -> schema.Value:
     )  # fmt: skip
 
 
-def _encode(index: schema.Index) -> bytes:
+def _encoded(row: Any) -> Any:
+    """As bytes at once, since a million rows as objects would take more memory than the recording."""
     try:
-        return msgspec.msgpack.encode(index)
+        return msgspec.Raw(msgspec.msgpack.encode(row))
     except UnicodeEncodeError:  # A file's name or an argument holds bytes that are not text.
-        return msgspec.msgpack.encode(_as_text(msgspec.to_builtins(index)))
+        return _encoded(_as_text(msgspec.to_builtins(row)))
 
 
 def _as_text(item: Any) -> Any:
@@ -171,12 +178,13 @@ class _Tables:
     def index(self, saved: Saved) -> schema.Index:
         """All but the values and their blocks."""
         recording = saved.recording
-        calls, models = list(map(self._call, recording.calls.values())), list(map(self._model, recording.models))
+        calls = [_encoded(self._call(call)) for call in recording.calls.values()]
+        models = list(map(self._model, recording.models))
         return schema.Index(
             blocks=[], values=[], sums=[], calls=calls, models=models, top=recording.top,
             modules=[recast(schema.Module, module) for _, module in self._modules.values()],
-            nodes=list(map(self._node, recording.nodes.values())),
-            events=[recast(schema.Event, event) for event in recording.events],
+            nodes=[_encoded(self._node(node)) for node in recording.nodes.values()],
+            events=[_encoded(recast(schema.Event, event)) for event in recording.events],
             passes=list(map(self._pass, recording.passes)),
             failure=recast(schema.Failure, recording.failure) if recording.failure else None,
             guessed_inputs=recording.guessed_inputs, loss=self._optional(recording.loss), dropped=recording.dropped,
