@@ -8,7 +8,7 @@ from functools import cached_property
 from tdebug.compare.renames import Renames
 from tdebug.recording.log import Call, Recording
 
-WINDOW = 48  # Calls that are weighed against each other at once, which keeps the whole near linear.
+WINDOW = 32  # Calls that are weighed against each other at once, which keeps the whole near linear.
 _PASSIVE = ("Dropout", "Identity")
 
 
@@ -43,6 +43,7 @@ class _Unit:
         self.own = [value for value in (call.state or {}).values() if value.edge or call.leaf and self.builtin]
         own_size = sum(value.layout.numel for value in self.own if value.edge or len(value.layout.shape) > 1)
         self.size: int = own_size + sum(child.size for child in self.children)
+        self.last: int = self.children[-1].last if self.children else call.id  # The last module call inside it.
         self.signature = self.kind, self.shapes, self.size
 
     @cached_property
@@ -76,7 +77,7 @@ class _Aligner:
 
     def level(self, left: list[_Unit], right: list[_Unit]) -> list[Match]:
         """A container with no partner is opened, so that a flat port pairs with a nested original."""
-        opened: list[Match] = []
+        opened: tuple[list[_Unit], list[_Unit]] = [], []
         while True:
             partners = self._partners(left, right)
             taken = set(partners.values())
@@ -86,18 +87,15 @@ class _Aligner:
                 break
             both = min(max((unit.size for unit in side), default=0) for side in lone)
             chosen = {unit for unit in containers if unit.size > both} or set(containers)
-            opened += [Match(unit.call, None) for unit in left if unit in chosen]
-            opened += [Match(None, unit.call) for unit in right if unit in chosen]
+            for gone, side in zip(opened, (left, right)):
+                gone += [unit for unit in side if unit in chosen]
             left, right = (
                 [part for u in side for part in (u.children if u in chosen else [u])] for side in (left, right)
             )
-        matches = [
-            Match(unit.call, partners[unit].call, self.level(unit.children, partners[unit].children))
-            if unit in partners
-            else Match(unit.call, None)
-            for unit in left
+        return [
+            Match(a.call if a else None, b.call if b else None, self.level(a.children, b.children) if a and b else [])
+            for a, b in _in_order(left + opened[0], right + opened[1], partners)
         ]
-        return _in_order(matches, opened + [Match(None, unit.call) for unit in lone[1]])
 
     def _partners(self, left: list[_Unit], right: list[_Unit]) -> dict[_Unit, _Unit]:
         found: dict[_Unit, _Unit] = {}
@@ -191,11 +189,21 @@ def _best_pairs(left: list[_Unit], right: list[_Unit]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _in_order(matches: list[Match], lone: list[Match]) -> list[Match]:
-    """A's order. A call that only B has follows the partner of B's call before it."""
-    places: dict[Match, tuple[int, int]] = {match: (match.a.id, -1) for match in matches + lone if match.a}
-    latest = -1
-    for number, match in sorted(((m.b.id, m) for m in matches + lone if m.b), key=lambda entry: entry[0]):
-        latest = match.a.id if match.a else latest
-        places.setdefault(match, (latest, number))
-    return sorted(places, key=places.__getitem__)
+def _in_order(
+    left: list[_Unit], right: list[_Unit], partners: dict[_Unit, _Unit]
+) -> Iterator[tuple[_Unit | None, _Unit | None]]:
+    """A's order of completion. A call that only B has follows the partner of the one before it."""
+    left, right = (sorted(side, key=lambda unit: (unit.last, -unit.call.id)) for side in (left, right))
+    taken = set(partners.values())
+    following: defaultdict[_Unit | None, list[_Unit]] = defaultdict(list)
+    latest = None
+    for unit in right:
+        if unit in taken:
+            latest = unit
+        else:
+            following[latest].append(unit)
+    yield from ((None, lone) for lone in following[None])
+    for unit in left:
+        yield unit, partners.get(unit)
+        if unit in partners:
+            yield from ((None, lone) for lone in following[partners[unit]])

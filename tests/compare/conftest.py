@@ -27,8 +27,13 @@ def _record(model, *args, dtype=None, autocast=None, loss_fn=None, memory=None):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_one_thread():
+    """Threads only wait for each other on tensors this small."""
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

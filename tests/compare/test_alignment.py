@@ -22,6 +22,7 @@ def test_a_faithful_port_is_no_divergence(compare, dtype):
     found = partners(comparison)
     assert (found["blocks.1.attn.k"], found["blocks.2.mlp.2"]) == ("layers.1.mixer.key", "layers.2.down")
     assert found["blocks.0.mlp.1"] is found["blocks"] is None
+    assert list(found)[-4:] == ["blocks.2", "blocks", "head", ""]
 
 
 @pytest.mark.parametrize(

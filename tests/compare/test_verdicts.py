@@ -25,6 +25,15 @@ def gpt2():
 
 
 SENTENCE = torch.tensor([[464, 1893, 286, 262, 1578, 1829, 318, 257, 845, 922, 582, 13]])
+_references = {}
+
+
+@pytest.fixture
+def against_gpt2(gpt2, record):
+    """Compares a model with distilgpt2, which is recorded once."""
+    if not _references:
+        _references["gpt2"] = record(gpt2, SENTENCE)
+    return lambda other, **options: Difference(_references["gpt2"], record(other, SENTENCE, **options)).comparison
 
 
 def test_a_model_against_itself_is_identical_with_dropout(compare):
@@ -60,34 +69,34 @@ def test_a_pair_gives_both_tensors_and_their_difference(record):
 @pytest.mark.parametrize(
     "options", [{"dtype": torch.float16}, {"dtype": torch.bfloat16}, {"autocast": torch.bfloat16}], ids=str
 )
-def test_rounding_through_distilgpt2_is_no_divergence(compare, gpt2, options):
-    comparison = compare(gpt2, gpt2, SENTENCE, **options)
+def test_rounding_through_distilgpt2_is_no_divergence(against_gpt2, gpt2, options):
+    comparison = against_gpt2(gpt2, **options)
     assert comparison.first_divergence is None
     assert max(pair.relative for pair in comparison.calls) > 1e-4
 
 
-def test_another_attention_kernel_is_no_divergence(compare, gpt2):
+def test_another_attention_kernel_is_no_divergence(against_gpt2, gpt2):
     other = copy.deepcopy(gpt2)
     other.set_attn_implementation("eager")
-    assert compare(gpt2, other, SENTENCE).first_divergence is None
+    assert against_gpt2(other).first_divergence is None
 
 
 @pytest.mark.parametrize("epsilon", [1e-3, 1e-6])
-def test_a_changed_epsilon_in_distilgpt2_is_found(compare, gpt2, epsilon):
+def test_a_changed_epsilon_in_distilgpt2_is_found(against_gpt2, gpt2, epsilon):
     other = copy.deepcopy(gpt2)
     other.h[4].ln_2.eps = epsilon
-    comparison = compare(gpt2, other, SENTENCE)
+    comparison = against_gpt2(other)
     assert first(comparison) == ("h.4.ln_2", "forward")
     assert f"eps={epsilon}" in comparison.first_divergence.note
     assert sum(pair.verdict == "diverges" for pair in comparison.calls if pair.phase == "forward") == 1
 
 
-def test_a_gelu_variant_in_distilgpt2_is_found(compare, gpt2):
+def test_a_gelu_variant_in_distilgpt2_is_found(against_gpt2, gpt2):
     other = copy.deepcopy(gpt2)
     other.h[1].mlp.act = nn.GELU("tanh")  # The same function as its own, written another way.
-    assert compare(gpt2, other, SENTENCE).first_divergence is None
+    assert against_gpt2(other).first_divergence is None
     other.h[3].mlp.act = nn.GELU()
-    assert first(compare(gpt2, other, SENTENCE)) == ("h.3.mlp.act", "forward")
+    assert first(against_gpt2(other)) == ("h.3.mlp.act", "forward")
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float64], ids=str)
