@@ -1,7 +1,7 @@
 """Units that pass no gradient: ReLUs that are zero for every input, and saturated sigmoids and tanhs."""
 
 from tdebug.diagnosis.dataflow import CONVOLUTIONS, COPIES, PRODUCTS, RESHAPES, lineage, names, read, source_of, verb
-from tdebug.diagnosis.survey import Survey
+from tdebug.diagnosis.survey import Survey, in_library
 from tdebug.diagnosis.wording import count, depends_on_input, figure, finding_at, listing, place, profile
 from tdebug.protocol.views import Finding, Severity
 from tdebug.recording.graph import behind
@@ -82,6 +82,8 @@ def _silent(survey: Survey, op: Call, layer: Call) -> Finding | None:
         sure = units >= MANY_UNITS and _far_below(before, axis) >= DEAD_SHARE * units
     else:
         return None
+    if in_library(layer.file):  # Trained layers can be very sparse: over 90% of T5's units are off on a short text.
+        sure = sure and dead == units and rows >= MANY_ROWS
     severity: Severity = "warning" if sure else "note"
     message = f"{dead} of {count(units, 'unit')} after {place(layer)} gave 0 for all {count(rows, 'value')} each"
     message += ", and pass no gradient back." if sure else ". One batch cannot tell whether they ever fire."
