@@ -66,6 +66,7 @@ class Follower:
         else:
             self._take_weights(loaded)
         if options.setup[common:]:
+            report("running its --setup")
             self._set_up(loaded, options, options.setup[common:])
         assert self._session.launch.options is not None
         if self._diff.other.seed != self._session.launch.options.seed:
