@@ -39,3 +39,17 @@ def debug():
     yield start
     for driver in drivers:
         driver.close()
+
+
+@pytest.fixture
+def train():
+    """`train(function)` runs it as `tdebug run` runs a script, and returns a Driver at the first stop."""
+    drivers = []
+
+    def start(function, **script):
+        drivers.append(Driver.of_script(function, **script))
+        return drivers[-1]
+
+    yield start
+    for driver in drivers:
+        driver.close()

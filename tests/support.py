@@ -14,10 +14,12 @@ import pytest
 from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
-from tdebug.protocol.launch import Launch
+from tdebug.protocol.launch import Launch, Script
+from tdebug.protocol.views import Stop
 from tdebug.render.text import Look
 
 ROOT = Path(__file__).parent.parent
+EXIT = Stop(reason="exit", phase="done")
 TDEBUG = [sys.executable, "-m", "tdebug"]
 
 
@@ -87,6 +89,22 @@ class Driver:
         loaded = embedded.as_loaded(model, args, kwargs or {}, loss_fn, sys._getframe(2))
         loaded.guessed_inputs = guessed
         return cls(Launch(kind="model", target="test", **launch), lambda session: opened.debug_model(session, loaded))
+
+    @classmethod
+    def of_script(cls, function, **script):
+        from tdebug.agent import training
+
+        def work(session):
+            training.begin(session.program, threading.get_ident())
+            try:
+                function()
+            except Exception as error:  # noqa: BLE001 - as `tdebug run` does.
+                training.post_mortem(session, error)
+            session.engine.release()
+            session.server.publish(state="paused", serial=10**6, stop=EXIT)
+            session._serve()
+
+        return cls(Launch(kind="run", target="test", script=Script(argv=[], **script)), work)
 
     def attempt(self, line):
         result = self.console.run(line)

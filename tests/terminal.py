@@ -67,7 +67,7 @@ class Terminal:
         self._stream.feed(data)
         return len(data)
 
-    def until(self, condition, seconds=120):
+    def until(self, condition, seconds=float(os.environ.get("W", 120))):
         deadline = time.monotonic() + seconds
         while not condition():
             while not self.read(0.05) and not condition():

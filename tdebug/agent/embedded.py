@@ -4,6 +4,7 @@ import atexit
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -142,7 +143,7 @@ def _adopt() -> Session:
     """Begin debugging this program, until it is continued with no breakpoint set."""
     launch = Launch(kind="run", target=sys.argv[0] or "python", script=Script(argv=[], pause=False))
     program = Program(Place.create(), launch, supervised=False)
-    session = training.begin(program)
+    session = training.begin(program, threading.get_ident())
     session.engine.seen_module = True
     screen = Screen(session)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdebug.agent.program import Program, Unwind
-from tdebug.agent.session import Session
+from tdebug.agent.session import EAGER, Session
 from tdebug.engine.control import Hit, Live
 from tdebug.engine.core import Settings
 from tdebug.engine.engine import Engine
@@ -66,7 +66,9 @@ def run_model(session: Session, loaded: Loaded, backward: bool = True) -> Hit:
     engine.recording.guessed_inputs = loaded.guessed_inputs
     session.scope.globals, session.scope.model = loaded.namespace, model
     session.controller.last_root = 0
-    session.server.publish(notes=loaded.notes, guesses=["inputs"] * loaded.guessed_inputs)
+    session.server.publish(
+        notes=[*[EAGER] * session.launch.eager, *loaded.notes], guesses=["inputs"] * loaded.guessed_inputs
+    )
     first = next(iter([*model.parameters(), *tensors_in((loaded.args, loaded.kwargs))]), torch.empty(0))
     session.program.report("starting the model")
     engine.install()

@@ -28,7 +28,10 @@ def graph_nodes(session: "Session", handle: int | None, at: int | None) -> list[
     call = session.call(at)
     step = call.step if call else session.engine.step
     made = (node for node in recording.nodes.values() if (maker := recording.get(node.call)) and maker.step == step)
-    return graph.behind(recording, [node.id for node in made])
+    seeds = [edge[0] for this in recording.passes if this.done and not this.aside for edge, _ in this.seeds]
+    ends = [node.id for node in made]
+    # Once it is known where backward started, side branches such as an `if`'s condition are left out.
+    return graph.behind(recording, sorted(set(seeds) & set(ends)) or ends)
 
 
 def graph_rows(session: "Session", request: ReadGraph) -> GraphRows:

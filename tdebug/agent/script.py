@@ -109,7 +109,7 @@ def _attempt(program: Program, script: Script) -> int:
 
 def _execute(script: Script) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")  # It stays, as spawn and pickling at exit look it up.
-    vars(main)["__builtins__"] = builtins
+    vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
     sys.argv = list(script.argv)
     name = script.argv[0]
     if script.module or not os.path.isfile(name) or name.endswith((".zip", ".pyz")):

@@ -105,7 +105,7 @@ class Server:
                 self._announced = status.state
                 group = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
                 entry = Entry(id=self.place.id, pid=os.getpid(), target=status.target, state=status.state)
-                self.place.announce(replace(entry, rank=status.rank, group=group))
+                self.place.announce(replace(entry, kind=status.kind, rank=status.rank, group=group))
             self.broadcast(wire.Update(status))
             while status.state not in ("paused", "refused") and not self._jobs.empty():
                 if job := self._jobs.get():

@@ -29,6 +29,8 @@ from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Recording
 from tdebug.tensors.internals import Quiet
 
+EAGER = "--eager runs compiled regions uncompiled, so results may differ from a plain run"
+
 
 def default_budget() -> int:
     try:
@@ -65,6 +67,7 @@ class Session:
         self.server.on_tick.append(self._tick)
         if self.launch.eager:
             torch.compiler.set_stance("force_eager")
+            self.server.publish(notes=[EAGER])
 
     def start(self, settings: Settings) -> None:
         """Begin a run with a new engine. Breakpoints and displays carry over."""
@@ -97,7 +100,11 @@ class Session:
                 reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.recorder.snapshots]
                 found = diagnose(self.recording, reruns, self.launch.export, self.launch.ignore)
             fault = self.live.finding
-            if fault and not any((fault.kind, fault.call) == (other.kind, other.call) for other in found):
+            if fault and not any(
+                (fault.kind, fault.call) == (other.kind, other.call)
+                for each in found
+                for other in [each, *each.consequences]
+            ):
                 found = [fault, *found]
             self.cache["findings"] = found
         findings: list[Finding] = self.cache["findings"]
@@ -222,4 +229,4 @@ class Session:
         message = f"tdebug failed in one of its own hooks, and the program goes on: {describe_fault(error)}"
         if message not in self._troubles and len(self._troubles) < 20:
             self._troubles.add(message)
-            print(message, file=sys.stderr, flush=True)
+            print(message + "\n", end="", file=sys.stderr, flush=True)

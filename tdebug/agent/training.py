@@ -13,7 +13,8 @@ from tdebug.tensors import internals
 PATIENCE = timedelta(days=7)
 
 
-def begin(program: Program) -> Session:
+def begin(program: Program, home: int | None = None) -> Session:
+    """`home` is the thread that trains, if not the main one."""
     script = program.launch.script
     assert script is not None
     if program.session is None:
@@ -23,7 +24,7 @@ def begin(program: Program) -> Session:
     else:
         session = program.session
     session.start(Settings(session.budget, record=script.record, watch=script.watch, script=True))
-    session.engine.home = threading.main_thread().ident or 0
+    session.engine.home = home or threading.main_thread().ident or 0
     session.controller.awaits_parameters = script.pause
     session.engine.install()
     return session

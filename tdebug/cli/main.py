@@ -92,7 +92,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
 
 def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
     """Become the script, so that its stdin, output, signals and exit status are exactly its own."""
-    place, command = start.prepare_unsupervised(launch)
+    place, command = start.prepare(launch, supervised=False)
     if commands:
         client = [sys.executable, "-m", "tdebug", "attach", place.id, "--only", "--batch"]
         client += [f"--command={line}" for line in commands]
@@ -143,6 +143,8 @@ def _front_end(verb: str, places: list[Place], options: Namespace, screen: bool)
             if not result.ok:
                 raise Refusal(result.data["error"])
             print(to_json({"version": 1, **result.data})) if options.json else lines.write(result.lines)
+            if any(f.kind == "exception" and f.severity == "note" for f in result.data.get("findings", [])):
+                raise Refusal("the model failed on a guessed input, so it was not checked; give its inputs with -i")
             faults = [finding for finding in result.data.get("findings", []) if finding.severity != "note"]
             return int(bool(faults or result.data.get("first_divergence")))
         typed = lines.typed() if not options.batch and not (verb == "run" or options.json and options.commands) else []

@@ -27,7 +27,7 @@ class Connection:
     def __init__(self, place: Place, changed: Callable[[], None], output: Callable[[wire.Output], None]) -> None:
         self.place, self._changed, self._output = place, changed, output
         entry = place.entry()
-        self.status = Status(target=entry.target if entry else "")
+        self.status = Status(target=entry.target, kind=entry.kind) if entry else Status()
         self.dismissed = False  # The program asked the screen to close.
         self._agent: wire.Channel | None = None
         self._supervisor: wire.Channel | None = None

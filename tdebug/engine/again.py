@@ -137,7 +137,7 @@ def backward_aside(engine: Engine, label: str, ends: list[tuple[Value, Tensor]])
         this.seeds.append((value.edge, recorder.tracker.capture(seed, None)))
         if not recording.nodes[value.edge[0]].leaf:
             if value.edge[0] not in recorder.graph.live:
-                raise Refusal("its graph is no longer held; stop before the program's own backward() to do this")
+                raise Refusal("its graph has been freed; stop before the program's own backward() to do this")
             edges.append(GradientEdge(recorder.graph.live[value.edge[0]], value.edge[1]))
             seeds.append(seed)
     upstream = {node.id for node in behind(recording, [edge[0] for edge, _ in this.seeds])}

@@ -95,7 +95,7 @@ class Core:
         crowded = old.tracker.watching and len(old.recording.calls) > WATCHED_CALL_LIMIT
         finished = new_step and not (old.awaits_backward() and self.step - old.first_step < WATCHED_STEP_LIMIT)
         if not keep and (finished or crowded):
-            old.graph.live.clear()
+            old.graph.release()
             recording = Recording(self.settings.budget, old.recording.next_call)
             self.recorder = Recorder(recording, self._hook_node, self.step, self.since)
             self.recorder.tracker.watching = True
@@ -180,9 +180,9 @@ class Core:
                 state.fresh_line = id(frame)
             state.visits[frame.f_code] = line, instruction
 
-    def _hook_node(self, function: Any, node: Node) -> None:
-        function.register_prehook(partial(self._before_node, node))
-        function.register_hook(partial(self._after_node, node))
+    def _hook_node(self, function: Any, node: Node) -> list[Any]:
+        before, after = partial(self._before_node, node), partial(self._after_node, node)
+        return [function.register_prehook(before), function.register_hook(after)]
 
     def _before_node(self, node: Node, gradients: Gradients) -> Gradients | None:
         walk = self.walk

@@ -56,6 +56,8 @@ def replace_activation(recorder: Recorder, live: Live, old: Tensor, new: Tensor,
         call.args, call.kwargs = freeze((live.args, live.kwargs), recorder.passing)
         recorder.graph.mark(call if call.kind == "module" else parent)
     _mark(call, "the output" if output else "an input")
+    if call.kind == "op" and parent is not None:  # The op's own row may be folded away.
+        _mark(parent, f"its {call.name}")
 
 
 def replace_gradient(walk: Walk, call: Call, output: Value, new: Tensor) -> None:

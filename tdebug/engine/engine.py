@@ -62,7 +62,7 @@ class Engine(Core):
         """Uninstall, and let go of the program's graph."""
         self.uninstall()
         # The graph's hooks hold this engine, and Python cannot collect a cycle that runs through C++.
-        self.recorder.graph.live.clear()
+        self.recorder.graph.release()
         self.recorder.snapshots.clear()
         self.home_stack.clear()
         self.walk = self.outermost = None

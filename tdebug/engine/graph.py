@@ -7,18 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
+from tdebug.engine import anchors
 from tdebug.engine.tracker import Tracker
 from tdebug.recording.log import Call, Node, Projection, Recording, Use
 from tdebug.recording.values import Edge, Value
 from tdebug.tensors import internals
 
 _KEY = "tdebug"
+Hook = Callable[[Any, Node], list[Any]]  # Returns the handles of the hooks that it puts on a node.
 
 
 class GraphTracer:
     """Every method needs `Quiet`."""
 
-    def __init__(self, recording: Recording, tracker: Tracker, hook: Callable[[Any, Node], None], since: int) -> None:
+    def __init__(self, recording: Recording, tracker: Tracker, hook: Hook, since: int) -> None:
         self._recording, self._tracker, self._hook = recording, tracker, hook
         # For each thread, the call that was running from each autograd sequence number on.
         self._marks: dict[int, tuple[list[int], list[Call | None]]] = {threading.get_ident(): ([since], [None])}
@@ -27,6 +29,7 @@ class GraphTracer:
         self.leaves: dict[int, tuple[Tensor, Node]] = {}
         self.live: dict[int, Any] = {}  # Torch's own nodes. They keep activations alive, so hold them briefly.
         self.unrecorded: set[int] = set()  # Calls whose nodes are left alone, to keep watching cheap.
+        self._leaf_hooks: list[Any] = []
         self.step = 0
 
     def mark(self, running: Call | None) -> int:
@@ -42,12 +45,22 @@ class GraphTracer:
     def next_step(self, step: int) -> None:
         self.step = step
         self.leaves, self._values = {}, {}
+        self.release()
+
+    def release(self) -> None:
+        """Let go of torch's nodes. A leaf's node may outlive the graph, as it does under DDP, so unhook those."""
+        self.live.clear()
+        while self._leaf_hooks:
+            self._leaf_hooks.pop().remove()
 
     def link(self, value: Value, tensor: Tensor, op: Call | None) -> None:
         """Give the value its place in the graph. Nodes not seen before belong to `op`, if there is one."""
         try:
             function = tensor.grad_fn
         except RuntimeError:  # One of `chunk`'s outputs, after a write to its base. Using it will raise too.
+            return
+        base = internals.view_base(tensor) if function is None else None
+        if base is not None and base.requires_grad:  # Made with grad off, perhaps by a Function that has yet to return.
             return
         value.layout.requires_grad = True
         if function is None:
@@ -115,6 +128,8 @@ class GraphTracer:
                 if edge:
                     self._recording.nodes[edge[0]].uses.append(Use(edge[1], node.id, slot))
             self._hook(function, node)
+            if self._next > 4 * anchors.SPACING:
+                anchors.anchor(function, parents)
             if function is start:
                 if traced and owner:
                     owner.args = tuple(filter(None, (self._value_at(edge) for edge in edges if edge)))
@@ -122,7 +137,14 @@ class GraphTracer:
             node.shape = internals.output_shape(function)
 
     def _node(self, function: Any) -> Node:
-        return self._leaf(function.variable, None) if hasattr(function, "variable") else function.metadata[_KEY]
+        if not hasattr(function, "variable"):
+            known: Node = function.metadata[_KEY]
+            return known
+        node = self._leaf(function.variable, None)
+        if internals.tensor_hooks(function.variable) and not node.uses:  # To see what the user's hook makes of it.
+            node.leaf.hooked = True
+            self._leaf_hooks += self._hook(function, node)
+        return node
 
     def _value_at(self, edge: Edge) -> Value | None:
         leaf: Value | None = self._recording.nodes[edge[0]].leaf

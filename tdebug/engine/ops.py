@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tdebug.engine.control import Live
 from tdebug.engine.core import Core
-from tdebug.engine.places import user_frame
+from tdebug.engine.places import is_plumbing, user_frame
 from tdebug.engine.recorder import written_by
 from tdebug.recording.log import Event
 from tdebug.recording.structure import freeze, tensors_in
@@ -83,8 +83,9 @@ class OpTracer(TorchFunctionMode):
         try:
             try:
                 with core.lock:
-                    if self._wanted(name, args, kwargs):
-                        live, written, starts_line = self._begin(name, func, args, kwargs, internals.current_frame(1))
+                    caller = internals.current_frame(1)
+                    if not is_plumbing(caller.f_code.co_filename) and self._wanted(name, args, kwargs):
+                        live, written, starts_line = self._begin(name, func, args, kwargs, caller)
                         args, kwargs = live.args, live.kwargs
             except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.
                 core.trouble(error)

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 _HERE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TORCH = os.path.dirname(getattr(find_spec("torch"), "origin", "") or "") + os.sep
+_PLUMBING = tuple(os.path.join(_TORCH, *parts) for parts in (("distributed", "fsdp"), ("nn", "parallel")))
 _verdicts: dict[CodeType, bool] = {}
 
 
@@ -23,6 +24,11 @@ def is_users_file(file: str) -> bool:
 
 def is_torchs_file(file: str) -> bool:
     return file.startswith(_TORCH)
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether ops made here only move a model's tensors between ranks."""
+    return file.startswith(_PLUMBING)
 
 
 def is_our_file(file: str) -> bool:

@@ -2,19 +2,18 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from tdebug.engine.graph import GraphTracer
+from tdebug.engine.graph import GraphTracer, Hook
 from tdebug.engine.names import Family
 from tdebug.engine.replay import Snapshot
 from tdebug.engine.tracker import Tracker
 from tdebug.recording import log
-from tdebug.recording.log import Call, Model, ModuleInfo, Node, Recording
+from tdebug.recording.log import Call, Model, ModuleInfo, Recording
 from tdebug.recording.structure import freeze, tensors_in
 from tdebug.recording.values import Value
 from tdebug.tensors import internals
@@ -24,7 +23,7 @@ SNAPSHOT_BYTES = 1 << 28
 
 
 class Recorder:
-    def __init__(self, recording: Recording, hook: Callable[[Any, Node], None], step: int, since: int) -> None:
+    def __init__(self, recording: Recording, hook: Hook, step: int, since: int) -> None:
         self.recording = recording
         self.tracker = Tracker(recording.store, watching=False)
         self.graph = GraphTracer(recording, self.tracker, hook, since)
@@ -32,13 +31,13 @@ class Recorder:
         self.callables: dict[int, Any] = {}  # The module or function behind each call.
         self.identities: list[Call] = []  # Leaf calls that made no autograd node, but pass a gradient through.
         self.snapshots: deque[Snapshot] = deque()
-        self.families: dict[int, Family] = {}  # Those called in this step.
+        self.families: dict[int, Family] = {}
         self._listed: set[int] = set()
 
     def next_step(self, step: int) -> None:
         self.tracker.forget_parameters()
         self.graph.next_step(step)
-        self.identities, self.families, self._listed = [], {}, set()
+        self.identities, self._listed = [], set()
 
     def operand(self, tensor: Tensor) -> Value:
         value = self.tracker.current(tensor) or self.tracker.capture(tensor, None)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from tdebug.protocol.options import Refusal
+from tdebug.protocol.views import Kind
 
 
 class Entry(Struct, kw_only=True):
@@ -18,6 +19,7 @@ class Entry(Struct, kw_only=True):
     pid: int
     target: str
     state: str
+    kind: Kind = "model"
     rank: int | None = None
     group: str = ""  # Shared by the ranks of one job.
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from tdebug.render.text import ACCENT, DIM, FAULT, Look, figure
 
 _one_figure = threading.Lock()
-MARGIN = 9
+MARGIN = 10
 
 
 @lru_cache(64)
@@ -44,6 +44,10 @@ def _framed(rows: Sequence[str], top: str, bottom: str, left: str, right: str, m
     return [*lines, Text(" " * MARGIN + left + between + right, DIM)]
 
 
+def _label(number: float) -> str:
+    return figure(number) if len(figure(number)) < MARGIN else figure(number, 2)
+
+
 def bars(counts: Sequence[int], low: float, high: float, height: int, log: bool) -> list[Text]:
     """One column for each count. A count that is not zero always shows."""
     sizes, height = [math.log1p(count) if log else count for count in counts], max(2, height - 1)
@@ -71,7 +75,7 @@ def line(
     span = scale(high) - scale(low) if drawn else 0
     ys = tuple(min(1.0, max(0.0, (scale(y) - scale(low)) / span)) if span else 0.5 for _, y in drawn)
     rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if look.ascii else "braille")
-    lines = _framed(rows, *((figure(high), figure(low)) if drawn else ("", "")), *ends)
+    lines = _framed(rows, *(_label(end) if drawn else "" for end in (high, low)), *ends)
     for x, y in zip(xs, values):
         if not math.isfinite(y) or (log and y <= 0):
             row, column = 0 if y else height - 1, MARGIN + round(x * (width - 1))

@@ -29,7 +29,11 @@ def position(stop: Stop) -> str:
 
 def stop_heading(stop: Stop, steps: bool) -> list[Text]:
     style = FAULT if stop.reason == "fault" or stop.status else GOOD
-    why = {"breakpoint": f"breakpoint {stop.breakpoint}", "interrupt": "interrupted", "fault": "fault"}.get(stop.reason)
+    why = {
+        "breakpoint": f"breakpoint {stop.breakpoint or ''}".strip(),
+        "interrupt": "interrupted",
+        "fault": "fault",
+    }.get(stop.reason)
     if stop.reason == "end" and stop.phase == "forward" and not stop.message:
         why = "end of forward"
     extras = ["" if stop.phase == "done" else stop.phase, f"step {stop.step}" * steps, why or ""]

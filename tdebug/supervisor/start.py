@@ -21,15 +21,21 @@ from tdebug.agent.main import main
 main()"""
 
 
-def _prepare(launch: Launch, how: str) -> tuple[Place, list[str]]:
+def _announce(place: Place, launch: Launch, pid: int) -> None:
+    place.announce(Entry(id=place.id, pid=pid, target=launch.target, state="loading", kind=launch.kind))
+
+
+def prepare(launch: Launch, supervised: bool) -> tuple[Place, list[str]]:
+    """The program's folder, and the command that starts it."""
     place = Place.create()
     (place.folder / "launch").write_bytes(wire.encode(launch))
-    return place, [sys.executable, "-c", _BOOT, str(place.folder), how]
+    _announce(place, launch, os.getpid())
+    return place, [sys.executable, "-c", _BOOT, str(place.folder), "supervised" if supervised else "alone"]
 
 
 def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> Place:
     """Call this before any thread starts: it forks, which is quicker than starting another Python."""
-    place, command = _prepare(launch, "supervised")
+    place, command = prepare(launch, supervised=True)
     listener = place.listen("supervisor")
     sys.stdout.flush()
     child = os.fork()
@@ -38,19 +44,13 @@ def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> Pla
             os.setsid()
             if os.fork() == 0:  # Orphaned at once, so that it outlives the terminal and leaves no zombie.
                 supervisor = Supervisor(place, listener, command, pty, keep_stdin)
-                place.announce(Entry(id=place.id, pid=supervisor.pid, target=launch.target, state="loading"))
+                _announce(place, launch, supervisor.pid)
                 supervisor.run()
         finally:
             os._exit(0)
     os.waitpid(child, 0)
     listener.close()
     return place
-
-
-def prepare_unsupervised(launch: Launch) -> tuple[Place, list[str]]:
-    place, command = _prepare(launch, "alone")
-    place.announce(Entry(id=place.id, pid=os.getpid(), target=launch.target, state="loading"))
-    return place, command
 
 
 def become(command: list[str]) -> NoReturn:

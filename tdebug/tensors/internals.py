@@ -96,7 +96,7 @@ def in_backward() -> bool:
 
 def local_shard(tensor: Tensor) -> Tensor | None:
     """A DTensor's own part. Any other read of one may start a collective."""
-    return tensor.__dict__.get("_local_tensor")
+    return getattr(tensor, "_local_tensor", None)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -177,8 +177,10 @@ def no_modes() -> Iterator[None]:
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:
     """Put a mode under the user's own, or take it out from there, so that their `with` blocks pop the right one."""
     stack = [other for other in swap_modes([]) if other is not mode]
-    if present:  # A default device insists on being at the very bottom.
-        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, mode)
+    if present:  # `set_default_device`, unlike `with torch.device`, insists on being at the very bottom.
+        stack.insert(
+            1 if stack and isinstance(stack[0], DeviceContext) and hasattr(stack[0], "old_device") else 0, mode
+        )
     swap_modes(stack)
 
 

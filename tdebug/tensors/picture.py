@@ -12,7 +12,7 @@ from tdebug.protocol.tensors import Axes, Picture, Tile
 from tdebug.tensors.layout import CHUNK, as_real, chunks
 from tdebug.tensors.window import clamp_index, plane
 
-SMALLEST_TILE = 12
+SMALLEST_TILE = 10
 LINE_HEIGHT = 8
 SIDE_LIMIT = 1000
 

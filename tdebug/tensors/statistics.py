@@ -26,7 +26,7 @@ def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
 
 def _local(tensors: list[Tensor]) -> list[Tensor]:
     """Dense parts that this process holds. A sparse gradient counts by its stored values."""
-    parts = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors)
+    parts = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors if not tensor.is_meta)
     return [part if is_ordinary(part) else elements(part)[0] for part in parts]
 
 

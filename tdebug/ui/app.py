@@ -62,6 +62,7 @@ class Debugger(App[str]):
         def run() -> None:
             work(*args)
             self._posted.discard(run)
+            self.keyboard.catch_up()
 
         self._posted.add(run)
         with suppress(RuntimeError):  # The loop has closed.

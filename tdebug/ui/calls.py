@@ -25,6 +25,10 @@ class Calls:
     def row(self) -> CallRow | None:
         return self._rows.get(self.scroller.cursor)
 
+    @property
+    def up_to_date(self) -> bool:
+        return self.sought is None and not self._moved
+
     def forget(self) -> None:
         self._version = None
 
@@ -48,11 +52,13 @@ class Calls:
                 context.at, context.ahead = sought, ""
                 scroller.move_to(scroller.cursor if listed.found is None else listed.found)
         self._point()
+        self._moved &= scroller.total > 0
 
     def _point(self) -> None:
         if self._moved and (row := self.row):
-            context, self._moved = self._context, False
+            context = self._context
             context.at, context.ahead, context.pinned = row.call, row.pattern if row.call is None else "", None
+            self._moved = False
 
     def move(self, to: int) -> None:
         self.scroller.move_to(to)

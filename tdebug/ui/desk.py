@@ -48,6 +48,7 @@ class Desk:
         self.runner = Worker(self._crashed)
         self.zoomed = self.typing = self._opened = False
         self._stop_seen: object = None
+        self._moves = 0  # Commands given by key that have yet to finish.
         self._notes_seen: set[str] = set()
         self._running_since: float | None = None
         self._terminal_size: wire.Resize | None = None
@@ -62,6 +63,16 @@ class Desk:
             self.runner.put(self.debuggee.wait)
             self.command(line, echo=True, patience=None)
         self.arrange()
+
+    @property
+    def cursor_is_placed(self) -> bool:
+        if self.debuggee.status.state != "paused":
+            return not self._moves
+        return not self._moves and self._followed and self.panes.calls.up_to_date
+
+    @property
+    def _followed(self) -> bool:
+        return self._stop_seen == (id(self.debuggee.current), self.debuggee.status.serial)
 
     def refresh(self) -> None:
         self.arrange()
@@ -124,7 +135,7 @@ class Desk:
             if note not in self._notes_seen:
                 self._notes_seen.add(note)
                 self.say(note, SUSPECT)
-        if (id(debuggee.current), status.serial) != self._stop_seen and status.state not in ("loading", "running"):
+        if not self._followed and status.state not in ("loading", "running"):
             self._stop_seen = id(debuggee.current), status.serial
             self.panes.training = False
             if status.state == "refused":
@@ -170,17 +181,18 @@ class Desk:
     def command(self, line: str, echo: bool = False, patience: float | None = RUN_SECONDS) -> None:
         def run() -> None:
             # Right after a move the cursor has yet to follow, and then the stop is what the user means.
-            followed = self._stop_seen == (id(self.debuggee.current), self.debuggee.status.serial)
-            self.console.at, self.console.patience = self.context.at if followed else None, patience
-            self._post(self._finished, self.console.run(line))
+            self.console.at, self.console.patience = self.context.at if self._followed else None, patience
+            self._post(self._finished, self.console.run(line), not echo)
 
         if echo:
             self.box.say([Text.assemble((": ", ACCENT), (line, "bold"))])
             self.arrange()
+        self._moves += not echo
         self.runner.put(run)
 
-    def _finished(self, result: Result) -> None:
+    def _finished(self, result: Result, by_key: bool) -> None:
         panes = self.panes
+        self._moves -= by_key
         if result.leave:
             self.app.exit("detach") if result.leave == "detach" else self.quit()
             return

@@ -89,7 +89,7 @@ class Asking(ModalScreen[LoadOptions | None]):
                     yield field
                 if blank.hint:
                     yield Static(_plain(" " * (width + 3) + blank.hint, DIM))
-            yield Static(id="line")
+            yield Static(id="equivalent")
             yield Static(Text("enter open  tab next  esc quit", DIM))
 
     def _answered(self) -> LoadOptions:
@@ -102,7 +102,7 @@ class Asking(ModalScreen[LoadOptions | None]):
         return options
 
     def _preview(self, options: LoadOptions) -> None:
-        self.query_one("#line", Static).update(_plain(f"\n{command_line(options)}\n", SUSPECT))
+        self.query_one("#equivalent", Static).update(_plain(f"\n{command_line(options)}\n", SUSPECT))
 
     def on_input_changed(self) -> None:
         self._preview(self._answered())

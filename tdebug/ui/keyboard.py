@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -14,11 +15,13 @@ from tdebug.ui.keys import COMMAND_KEYS
 from tdebug.ui.page import MOVES, SIDES, Page
 
 _NAVIGATION = {*MOVES, *SIDES, "pageup", "pagedown", "home", "end", "enter"}
+_AT_CURSOR = {*_NAVIGATION, "b", "u"}
 
 
 class Keyboard:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
+        self._waiting: deque[str] = deque()
         panes = self._panes = desk.panes
         panes.calls_box.clicked, panes.detail_box.clicked = self._click_calls, self._click_detail
         panes.calls_box.scrolled = partial(self._wheel, panes.calls.key)
@@ -31,7 +34,12 @@ class Keyboard:
         if event.key == "ctrl+c":
             threading.Thread(target=desk.debuggee.interrupt, daemon=True).start()
         elif not desk.typing and event.key != "ctrl+p":
-            self.press(event.character if event.is_printable and event.character else event.key)
+            key = event.character if event.is_printable and event.character else event.key
+            if key in _AT_CURSOR or (self._waiting and key in COMMAND_KEYS):
+                self._waiting.append(key)
+                self.catch_up()
+            else:
+                self.press(key)
         elif event.key == "escape" or (event.key == "enter" and desk.box.mode == "/"):
             desk.box.prompt.post_message(event)
             desk.close_prompt()
@@ -40,6 +48,11 @@ class Keyboard:
         else:
             return False
         return True
+
+    def catch_up(self) -> None:
+        """Keys typed ahead wait for the cursor to follow the moves before them."""
+        while self._waiting and (self._waiting[0] in COMMAND_KEYS or self._desk.cursor_is_placed):
+            self.press(self._waiting.popleft())
 
     def press(self, key: str) -> None:
         desk, panes = self._desk, self._panes

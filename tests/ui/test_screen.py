@@ -177,7 +177,7 @@ def test_from_python_in_a_repl():
         )
         terminal.press("c", "c").see("backward is done").press("q").see("back None")
         terminal.press("breakpoint(); print('went', 'on')\n").see("paused at").command(
-            "print(secret + 1); secret", "4242"
+            "print(secret + 1) or secret", "4242"
         )
         terminal.press("c").see("went on", "4243").press("exit()\n")
         assert terminal.ends() == 0 and terminal.restored
@@ -219,7 +219,7 @@ def test_pretrained_models_step_on_the_screen_with_the_same_bits(tmp_path, name,
                 digest.update(tensor.detach().contiguous().numpy())
             return digest.hexdigest()[:24]
     """
-    file = runpy.run_path(write(tmp_path / "pretrained.py", source))
+    file = runpy.run_path(str(write(tmp_path / "pretrained.py", source)))
     output = file["model"](file["x"])
     file["loss_fn"](output).backward()
     expected = file["fingerprint"](output)

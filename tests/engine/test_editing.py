@@ -1,0 +1,82 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.engine.scenarios import Custom
+from tests.models import Net, image, square
+
+
+def zero_channel(tensor):
+    return tensor.index_fill(1, torch.tensor([1]), 0)
+
+
+def on_output(module, change):
+    module.register_forward_hook(lambda module, args, out: change(out))
+
+
+EDITS = [
+    (["until blocks.0", "set out[:, 1] = 0"], lambda net: on_output(net.blocks[0], zero_channel)),
+    (["until blocks.0.norm", "set out *= 3"], lambda net: on_output(net.blocks[0].norm, lambda out: out * 3)),
+    (["until stem", "set out[out < 0] = 0"], lambda net: on_output(net.stem, lambda out: out.masked_fill(out < 0, 0))),
+    (["stepi", "set out = out.flip(0)"], lambda net: on_output(net.stem, lambda out: out.flip(0))),
+    (
+        ["break --before blocks.1", "continue", "set x[:, 1] = 0"],
+        lambda net: net.blocks[1].register_forward_pre_hook(lambda module, args: zero_channel(args[0])),
+    ),
+    (
+        ["break --before --backward blocks.1", "continue", "continue", "set grad_out[:, 1] = 0"],
+        lambda net: on_output(net.blocks[1], lambda out: out.register_hook(zero_channel) and None),
+    ),
+    (["layer", "set model.head.weight[0] = 0.5"], lambda net: net.head.weight.data[0].fill_(0.5)),
+]
+
+
+@pytest.mark.parametrize(("commands", "hook"), EDITS, ids=[commands[-1] for commands, _ in EDITS])
+def test_an_edit_is_what_a_hook_would_have_done(debug, commands, hook):
+    reference = Net()
+    hook(reference)
+    square(reference(image())).backward()
+    model = Net()
+    run = debug(model, image(), loss_fn=square)
+    run(*commands)
+    run.finish()
+    assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in zip(model.parameters(), reference.parameters()))
+    assert any(row["edited"] for row in run("calls")["calls"])
+
+
+def test_keywords_and_parts_of_a_result_can_be_edited(debug):
+    class Pair(nn.Module):
+        def forward(self, *, first):
+            return {"a": first, "b": first + 1}
+
+    run = debug(Custom(lambda self, x: sum(self.pair(first=x).values()), pair=Pair()), torch.zeros(2))
+    run("step", "set kwargs['first'][0] = 10", "step", "set out['b'] = 100", "continue")
+    assert run.value("out.tolist(), x.tolist()") == [[110, 100], [0, 0]]
+
+
+def test_an_edit_that_cannot_apply_says_why(debug):
+    run = debug(Net(), image())
+    run("layer")
+    assert "[2, 4, 8, 6]" in run.error("set out = torch.zeros(3)")
+    assert "out of bounds" in run.error("set out[9] = 0")
+    assert "already run" in run.error("set x = 0")
+    assert "set NAME" in run.error("set out")
+    assert "before a module" in [run("backward", "layer"), run.error("set grad_out = 0")][1]
+
+
+def test_origin_leads_to_the_op_its_operands_and_its_users(debug):
+    run = debug(Net(), image())
+    origin = run("continue", "select blocks.0", "origin out")
+    assert (origin["origin"]["label"], origin["origin"]["source"]) == ("relu", "return self.act(y + x)")
+    assert [operand["from"]["label"] for operand in origin["operands"]] == ["add"]
+    assert [user["label"] for user in origin["consumers"]] == ["conv2d", "add"]
+    assert run("select stem", "origin x")["origin"]["label"] == "an input of Net"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ops_and_torchscript_unfold_into_aten_calls(debug):
+    run = debug(nn.Sequential(nn.Linear(3, 3), torch.jit.script(nn.Softmax(-1))), torch.ones(2, 5, 3))
+    labels = [row["label"] for row in run("stepi", "unfold")["calls"] if row["kind"] == "aten"]
+    assert sorted(labels) == ["aten.addmm", "aten.t", "aten.view", "aten.view"]
+    assert "TorchScript" in [run("until 1"), run.text("info")][1]
+    assert "aten._softmax" in [row["label"] for row in run("unfold")["calls"]]

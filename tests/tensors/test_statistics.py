@@ -1,0 +1,139 @@
+"""Every figure against NumPy in float64."""
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from tdebug.protocol.options import Refusal
+from tdebug.tensors import layout, statistics, window
+from tdebug.tensors.layout import elements, layout_of
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DTYPES = [
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint8",
+    "uint16",
+    "uint32",
+    "bool",
+    "complex64",
+]
+VIEWS = {
+    "contiguous": lambda t: t, "transposed": lambda t: t.permute(2, 0, 1), "sliced": lambda t: t[1:, ::2, 3:],
+    "expanded": lambda t: t[:, :1].expand(-1, 9, -1),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(layout, "CHUNK", 50)
+
+
+def sample(dtype):
+    values = torch.randn(5, 7, 11, generator=torch.Generator().manual_seed(0), dtype=torch.complex64) * 20
+    values[0, 0] = 0
+    dtype = getattr(torch, dtype)
+    return values if dtype.is_complex else (values.real if dtype.is_signed else values.real.abs().floor()).to(dtype)
+
+
+def as_numpy(tensor):
+    return numpy.abs(tensor.to(torch.complex128).numpy()) if tensor.is_complex() else tensor.double().numpy()
+
+
+def assert_figures(stats, values):
+    finite = values[numpy.isfinite(values)]
+    assert (stats.nan, stats.inf, stats.zeros) == (
+        numpy.isnan(values).sum(),
+        numpy.isinf(values).sum(),
+        (values == 0).sum(),
+    )
+    wanted = finite.min(), finite.max(), finite.mean(), finite.std(ddof=1), numpy.linalg.norm(finite)
+    assert (stats.min, stats.max, stats.mean, stats.std, stats.norm) == pytest.approx(wanted, rel=1e-10)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_figures(dtype, view):
+    tensor = VIEWS[view](sample(dtype))
+    values, stats = as_numpy(tensor), statistics.summarize(tensor)
+    assert_figures(stats, values)
+    assert layout_of(tensor).contiguous == tensor.is_contiguous()
+    assert statistics.locate(tensor, stats, "max") == list(numpy.unravel_index(values.argmax(), values.shape))
+    counted = statistics.histogram(tensor, stats, 7)
+    assert sum(counted.counts) + counted.others == values.size
+    if counted.values:
+        assert counted.counts == [(values == value).sum() for value in counted.values]
+    elif dtype in ("float64", "float32", "complex64"):
+        assert counted.counts == numpy.histogram(values, 7)[0].tolist()
+    assert len(window.window(tensor, [1, 1, 1], 2, 0, 3, 2).cells) == 3
+
+
+def test_nan_and_inf_are_counted_apart():
+    tensor = sample("float32")
+    tensor[1, 2, 3], tensor[4, 0, :5], tensor[2] = torch.nan, -torch.inf, torch.inf
+    stats = statistics.summarize(tensor)
+    assert_figures(stats, as_numpy(tensor))
+    assert statistics.locate(tensor, stats, "nan") == [1, 2, 3]
+    assert statistics.summarize(torch.full((3,), torch.nan)).min is None
+
+
+def test_extreme_magnitudes():
+    offset = 1e9 + torch.arange(200, dtype=torch.float64) / 100
+    assert statistics.summarize(offset).std == pytest.approx(offset.numpy().std(ddof=1), rel=1e-6)
+    huge = torch.tensor([1e308, -1e308, 0], dtype=torch.float64)
+    stats = statistics.summarize(huge)
+    assert stats.std == pytest.approx(1e308) and statistics.histogram(huge, stats, 3).counts == [1, 1, 1]
+    assert statistics.summarize(torch.tensor([2**62 + 1, 0])).max == 2**62 + 1
+
+
+def test_half_precision_headroom():
+    tensor = torch.tensor([0, 1e-6, 1e-3, 60000], dtype=torch.float16)
+    counted = statistics.histogram(tensor, statistics.summarize(tensor), 4)
+    assert (counted.subnormal, counted.limits) == (1, (2**-14, 65504))
+
+
+def test_other_layouts_give_their_dense_figures():
+    dense = sample("float32")[0].relu()
+    nested = [dense[:2], dense[2:]]
+    for tensor in (dense.to_sparse(), dense.to_sparse_csr(), dense.to_mkldnn(), torch.nested.nested_tensor(nested),
+                   torch.nested.nested_tensor(nested, layout=torch.jagged)):  # fmt: skip
+        assert layout_of(tensor).kind
+        assert_figures(statistics.summarize(*elements(tensor)), as_numpy(dense))
+    quantized = torch.quantize_per_tensor(dense, 0.5, 3, torch.qint8)
+    assert_figures(statistics.summarize(*elements(quantized)), as_numpy(quantized.dequantize()))
+
+
+def test_what_cannot_be_read_says_why():
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    for tensor, reason in (
+        (torch.empty(2, device="meta"), "meta"),
+        (nn.UninitializedParameter(), "lazy"),
+        (freed, "freed"),
+    ):
+        with pytest.raises(Refusal, match=reason):
+            elements(tensor)
+    assert statistics.summarize(torch.empty(0, 3)).mean is None
+    assert (statistics.summarize(torch.tensor(2.5)).std, window.preview(torch.tensor(2.5))) == (None, "2.5000")
+
+
+def test_a_window_and_a_preview_show_the_right_elements():
+    tensor = torch.arange(120).reshape(2, 3, 4, 5)
+    cells = window.window(tensor, [1, 1, 2, 3], 3, 1, 9, 9).cells
+    assert cells == [[str(tensor[1, j, 2, i].item()) for j in (1, 2)] for i in (3, 4)]
+    for shape in [(120,), (2, 3, 4, 5), (60, 2), (2, 60), (40, 3, 1)]:
+        assert window.preview(tensor.reshape(shape)) == "[0, 1, 2, 3, 4, 5, 6, 7, ...]"
+
+
+def test_channels_last():
+    found = layout_of(torch.empty(2, 3, 4, 5).to(memory_format=torch.channels_last))
+    assert found.channels_last and not found.contiguous
