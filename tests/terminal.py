@@ -13,7 +13,8 @@ import pyte
 from tests.support import TDEBUG
 
 KEYS = {"enter": "\r", "escape": "\x1b", "up": "\x1b[A", "down": "\x1b[B", "right": "\x1b[C", "left": "\x1b[D",
-        "backspace": "\x7f", "tab": "\t", "ctrl+c": "\x03", "ctrl+p": "\x10", "end": "\x1b[F", "home": "\x1b[H"}  # fmt: skip
+        "backspace": "\x7f", "tab": "\t", "ctrl+c": "\x03", "ctrl+p": "\x10",
+        "end": "\x1b[F", "home": "\x1b[H"}  # fmt: skip
 
 
 class Terminal:
@@ -67,7 +68,7 @@ class Terminal:
         self._stream.feed(data)
         return len(data)
 
-    def until(self, condition, seconds=float(os.environ.get("W", 120))):
+    def until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition():
             while not self.read(0.05) and not condition():
@@ -84,7 +85,7 @@ class Terminal:
 
     def command(self, line, *expected):
         """Type a line in the console, wait for these texts, and leave the console."""
-        self.press(":", line, "enter").see(*expected)
+        self.press(":", line, "enter").see("esc leave", *expected)
         return self.press("escape").see("? help")
 
     def click(self, text):

@@ -69,7 +69,7 @@ class CallTree:
         return CallRows(start, total, rows, found, self.recording.dropped)
 
     def _marked(self, findings: list[Finding]) -> dict[int, Severity]:
-        marked = {}
+        marked: dict[int, Severity] = {}
         for finding in reversed(findings):
             for call in self.recording.stack(self.recording.get(finding.call)):
                 if call.id in self._row_of and finding.severity != "note":

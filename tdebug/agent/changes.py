@@ -72,7 +72,7 @@ def assign(session: "Session", statement: str, at: int | None) -> Shown:
     if call is None or event is None or event.call != call.id or event.phase == "done" or session.recording.failure:
         raise Refusal("only the tensors of the call at the live stop, and parameters, can be changed")
     if event.phase == "backward":
-        walk, shown = session.engine.walk, scope.known_value(old)
+        walk, shown = session.engine.walk, scope.tensors.known_value(old)
         output = next((v for v in call.outputs() if shown and grad_out(session.recording, call, v) is shown), None)
         if walk is None or output is None or event.when != "before":
             raise Refusal("in backward only grad_out can be changed, before a module (break --before --backward)")
@@ -127,7 +127,7 @@ def _seeds(session: "Session", scalar: Tensor) -> list[tuple[Value, Tensor]]:
         fresh = {parent: None for parent, _ in function.next_functions if parent and parent not in functions}
         functions |= fresh
         waiting += fresh
-    known = [(leaf, value) for leaf in leaves if (value := session.scope.known_value(leaf)) and value.edge]
+    known = [(leaf, value) for leaf in leaves if (value := session.scope.tensors.known_value(leaf)) and value.edge]
     if not known:
         raise Refusal("it does not depend on any tensor of the run")
     found = torch.autograd.grad(scalar, [leaf for leaf, _ in known], torch.ones_like(scalar), retain_graph=True)

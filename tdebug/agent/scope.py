@@ -1,13 +1,8 @@
 """The names that an expression can use, and its evaluation."""
 
 import builtins
-import ctypes
-import signal
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +11,8 @@ import torch
 from torch import Tensor
 
 from tdebug.agent.describe import named_gradients, tensor_info
+from tdebug.agent.interruption import Interruption
+from tdebug.agent.lending import Lender
 from tdebug.agent.showing import show
 from tdebug.engine.control import Live
 from tdebug.protocol.options import Refusal
@@ -23,16 +20,14 @@ from tdebug.protocol.views import Shown
 from tdebug.recording.gradients import gradient_of
 from tdebug.recording.log import Call, Event
 from tdebug.recording.structure import rebuild, tensors_in
-from tdebug.recording.values import Value, loose_value
-from tdebug.tensors.layout import is_ordinary, layout_of
+from tdebug.recording.values import Value
 
 if TYPE_CHECKING:
     from tdebug.agent.session import Session
 
 NAMES = ("model", "module", "name", "args", "kwargs", "x", "out", "grad_out", "grad_in", "loss", "step", "torch",
          "frame", "grad")  # fmt: skip
-CLONE_LIMIT = 1 << 22
-_WAKE = signal.SIGURG  # Ignored by default, so one that arrives late does no harm.
+_NOTHING = object()
 
 
 class Absent(Exception):
@@ -60,7 +55,7 @@ def _compile(source: str) -> tuple[CodeType, frozenset[str], bool]:
         code, is_expression = compile(source, "<console>", "eval"), True
     except SyntaxError:
         code, is_expression = compile(source, "<console>", "exec"), False
-    parts, names = [code], set()
+    parts, names = [code], set[str]()
     for part in parts:
         names.update(part.co_names)
         parts += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
@@ -73,7 +68,7 @@ class Scope:
         self.variables: dict[str, Any] = {}
         self.watched: list[str] = []  # For `display`.
         self.notes: list[str] = []  # About the latest evaluation.
-        self._evaluating: int | None = None
+        self.interruption = Interruption()
         self.reset()
 
     def reset(self) -> None:
@@ -82,7 +77,7 @@ class Scope:
         self.root: Live | None = None
         self.loss: Callable[[], Any] | None = None
         self.awaited: list[tuple[str, Value]] = []  # Gradients to show when they arrive.
-        self._handed: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self.tensors = Lender(self._session)
 
     def current_model(self) -> Any:
         latest = self._session.engine.model
@@ -124,11 +119,13 @@ class Scope:
         self.notes = []
         absent: dict[str, str] = {}
         try:
-            with self._session.engine.harmless(), self._interruptible():
+            with self._session.engine.harmless(), self.interruption.allowed():
                 code, names, is_expression = _compile(source.strip())
                 namespace = self._bind(names, place, absent)
                 if graph == "stand-ins":
-                    namespace |= {name: rebuild(namespace[name], self._stand_in) for name in names & set(namespace)}
+                    namespace |= {
+                        name: rebuild(namespace[name], self.tensors.stand_in) for name in names & set(namespace)
+                    }
                 before = dict(namespace)
                 with torch.set_grad_enabled(graph is not None):
                     result = eval(code, namespace)
@@ -163,45 +160,7 @@ class Scope:
         if not tensors:
             lacking = "there is no such gradient yet" if result is None and "grad" in source else "it is not a tensor"
             raise Refusal(f"{source} is {'None' if result is None else type(result).__name__}: {lacking}")
-        return self.value_of(tensors[0])
-
-    def known_value(self, tensor: Tensor) -> Value | None:
-        handed = self._handed.get(id(tensor))
-        if handed and handed[0]() is tensor:
-            return handed[1]
-        return self._session.engine.recorder.tracker.current(tensor)
-
-    def value_of(self, tensor: Tensor) -> Value:
-        known = self.known_value(tensor)
-        unmarked_write = known is not None and known.name and not known.edge  # As BatchNorm's to its buffers.
-        if known is None or ((unmarked_write or known.missing()) and id(tensor) not in self._handed):
-            value = loose_value(tensor, layout_of(tensor))
-            if known is not None:
-                value.edge, value.producer, value.name = known.edge, known.producer, known.name
-            return value
-        return known
-
-    def tensor_of(self, value: Value) -> Tensor:
-        """A recorded value for an expression. A small one is cloned, so that the expression cannot change history."""
-        try:
-            tensor = value.tensor()
-        except Refusal as refusal:
-            tensor = _Unavailable.of(value, str(refusal))
-        else:
-            if is_ordinary(tensor):
-                tensor = tensor.detach()
-                if self._session.launch.kind in ("model", "run"):
-                    tensor = tensor.to(value.layout.device)
-                tensor = tensor.clone() if tensor.numel() <= CLONE_LIMIT else tensor
-                tensor.requires_grad_(value.edge is not None and not tensor.is_inference())
-        key, handed = id(tensor), self._handed
-        if not isinstance(tensor, torch.nn.Parameter):
-            handed[key] = weakref.ref(tensor, lambda _: handed.pop(key, None)), value
-        return tensor
-
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        value = self.known_value(tensor)
-        return self.tensor_of(value) if value and value.edge else tensor
+        return self.tensors.value_of(tensors[0])
 
     def displays(self) -> list[Shown]:
         shown = []
@@ -216,7 +175,7 @@ class Scope:
             whole = node is not None and (node.flows or any(this.done for this in recording.passes[-1:]))
             if whole and (gradient := gradient_of(recording, value)):
                 self.awaited.remove((source, value))
-                shown.append(show(self._session, f"grad {source}", self.tensor_of(gradient)))
+                shown.append(show(self._session, f"grad {source}", self.tensors.tensor_of(gradient)))
         return shown
 
     def user_names(self, place: Place) -> dict[str, Any]:
@@ -267,15 +226,17 @@ class Scope:
                                  session.engine.recorder.callables.get(owner.id if owner else -1))  # fmt: skip
         if name in ("grad_out", "grad_in"):
             found = named_gradients(recording, call, name)
-            return self.tensor_of(found[0][1]) if found else None
+            return self.tensors.tensor_of(found[0][1]) if found else None
         if name == "out":
             if not place.returned:
                 raise Absent(f"{call.title} has not returned")
-            return self._as_recorded(live.output, call.outputs()) if live else rebuild(call.result, self.tensor_of)
+            return (
+                self._as_recorded(live.output, call.outputs()) if live else rebuild(call.result, self.tensors.tensor_of)
+            )
         if live:
             args, kwargs = self._as_recorded((live.args, live.kwargs), call.inputs())
         else:
-            args, kwargs = rebuild((call.args, call.kwargs or {}), self.tensor_of)
+            args, kwargs = rebuild((call.args, call.kwargs or {}), self.tensors.tensor_of)
         if name != "x":
             return args if name == "args" else kwargs
         if not (tensors := tensors_in((args, kwargs))):
@@ -290,7 +251,7 @@ class Scope:
 
         def choose(tensor: Tensor) -> Tensor:
             value = then.get(id(tensor))
-            return tensor if value is None or current(tensor) is value else self.tensor_of(value)
+            return tensor if value is None or current(tensor) is value else self.tensors.tensor_of(value)
 
         return rebuild(objects, choose)
 
@@ -306,11 +267,11 @@ class Scope:
         passes = [this for this in self._session.recording.passes if this.loss and not this.aside]
         if not passes:
             raise Absent("it is computed when backward begins")
-        return self.tensor_of(passes[-1].loss)
+        return self.tensors.tensor_of(passes[-1].loss)
 
     def _gradient(self, tensor: Tensor) -> Tensor | None:
-        gradient = gradient_of(self._session.recording, self.value_of(tensor))
-        return gradient and self.tensor_of(gradient)
+        gradient = gradient_of(self._session.recording, self.tensors.value_of(tensor))
+        return self.tensors.tensor_of(gradient) if gradient else None
 
     def gradient(self, source: str, at: int | None) -> Shown:
         value = self.tensor_value(source, at)
@@ -322,55 +283,8 @@ class Scope:
         if gradient := gradient_of(recording, value):
             if gradient.missing():
                 return Shown(expression=f"grad {source}", tensor=tensor_info(self._session, gradient, source, "grad"))
-            return show(self._session, f"grad {source}", self.tensor_of(gradient))
+            return show(self._session, f"grad {source}", self.tensors.tensor_of(gradient))
         if recording.aside or (self._session.live.event and self._session.live.event.phase == "done"):
             return Shown(expression=f"grad {source}", text="None (no gradient reached it)", plain=True)
         self.awaited.append((source, value))
         return Shown(expression=f"grad {source}", text="not there yet; it will be shown when it arrives")
-
-    @contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        def wake(number: int, frame: FrameType | None) -> None:
-            if self._evaluating is not None:
-                raise KeyboardInterrupt
-
-        main = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(_WAKE, wake) if main else None
-        self._evaluating = threading.get_ident()
-        try:
-            yield
-        finally:
-            self._evaluating = None
-            if main:
-                signal.signal(_WAKE, previous or signal.SIG_DFL)
-
-    def interrupt(self) -> bool:
-        """From any thread: end the evaluation in progress, if there is one."""
-        thread = self._evaluating
-        if thread == threading.main_thread().ident and thread is not None:
-            signal.pthread_kill(thread, _WAKE)
-        elif thread is not None:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
-        return thread is not None
-
-
-_NOTHING = object()
-
-
-class _Unavailable(Tensor):
-    """Stands for a tensor whose elements are gone, so that `info` and `.shape` still work on it."""
-
-    reason = ""
-
-    @classmethod
-    def of(cls, value: Value, reason: str) -> Tensor:
-        layout = value.layout
-        shape = [max(size, 0) for size in layout.shape]
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=getattr(torch, layout.dtype))
-        tensor.reason = reason  # type: ignore[attr-defined]
-        return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        found = next(tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls))
-        raise Refusal(f"that tensor cannot be read: {found.reason}")

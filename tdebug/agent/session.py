@@ -146,8 +146,8 @@ class Session:
         status = self.server.status
         self.server.publish(
             state="paused", serial=status.serial + 1, revision=status.revision + 1, stop=stop, step=self.engine.step,
-            model=model or status.model, breakpoints=self.controller.breakpoints, activity="", options=self.launch.options,
-            **self.watcher.curves(),
+            model=model or status.model, breakpoints=self.controller.breakpoints, activity="",
+            options=self.launch.options, **self.watcher.curves(),
         )  # fmt: skip
 
     def changed(self) -> None:
@@ -184,8 +184,11 @@ class Session:
         if isinstance(request, requests.Quit):
             return self.quit()
         if isinstance(request, requests.Interrupt):
-            if not self.scope.interrupt() and self.server.status.state == "running":
-                self.controller.interrupted = True
+            running = self.server.status.state == "running"
+            # While running, only a breakpoint's condition is evaluated. It is ended if a second Ctrl-C finds it stuck.
+            if not running or self.controller.interrupted:
+                self.scope.interruption.request()
+            self.controller.interrupted |= running
             return None
         return answers.answer(request, self)
 

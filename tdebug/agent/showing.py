@@ -22,7 +22,7 @@ class _NotPlain(Exception):
 
 def show(session: "Session", source: str, result: Any) -> Shown:
     if isinstance(result, Tensor):
-        value = session.scope.value_of(result)
+        value = session.scope.tensors.value_of(result)
         info = tensor_info(session, value, source, "expr")
         return Shown(expression=source, tensor=info, text="" if info.missing else preview(value.read()))
     text = repr(result)

@@ -182,7 +182,7 @@ class Watch:
         return Finding(
             kind="nonfinite-backward", severity="warning" if received else "error", module=None, file=this.file,
             line=this.line, step=session.engine.step,
-            message="This rank's own backward pass was finite: it received the NaN or Inf from another rank." if received
+            message="This rank's own backward was finite: it received the NaN or Inf from another rank." if received
             else "A gradient holds a NaN or Inf, but calling the model again did not repeat it.",
             hint="Look at the other ranks." if received else "Run with --record to trace every step.",
         )  # fmt: skip

@@ -23,9 +23,8 @@ def list_programs(as_json: bool) -> int:
         return 0
     print(f"{'ID':8}{'PID':>8}  {'STATE':9}{'RANK':6}TARGET" if entries else "No program is being debugged.")
     for entry in entries:
-        print(
-            f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{'' if entry.rank is None else entry.rank:<6}{printable(entry.target)}"
-        )
+        rank = "" if entry.rank is None else entry.rank
+        print(f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{rank:<6}{printable(entry.target)}")
     for log in sorted(home().glob("*.log")):
         print(f"{log.stem} ended while detached; tdebug attach {log.stem} prints its output")
     return 0

@@ -54,8 +54,8 @@ def _dispatch(verb: str, options: Namespace) -> int:
 
 def _launch(verb: str, options: Namespace) -> Launch:
     launch = Launch(
-        kind="model", target="", memory=options.memory, eager=options.eager, ignore=options.ignore, export=options.export,
-        catch=verb not in ("check", "diff"),
+        kind="model", target="", memory=options.memory, eager=options.eager, ignore=options.ignore,
+        export=options.export, catch=verb not in ("check", "diff"),
     )  # fmt: skip
     if verb == "run":
         argv = options.argv[options.argv[:1] == ["--"] :]

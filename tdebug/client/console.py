@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -85,13 +86,9 @@ class Console:
         names = sorted(
             name for name, known in COMMANDS.items() if first and name == known.names[0] and name.startswith(line)
         )
-        if word[0] or modules:
-            try:
-                names += (
-                    self.debuggee.ask(requests.Complete(word[0], modules, self.at)) if first or found.completes else []
-                )
-            except Refusal:  # The program is running, or the name before the dot does not exist.
-                pass
+        if (word[0] or modules) and (first or found.completes):
+            with suppress(Refusal):  # The program is running, or the name before the dot does not exist.
+                names += self.debuggee.ask(requests.Complete(word[0], modules, self.at))
         return [line[: word.start()] + name for name in dict.fromkeys(names)]
 
 

@@ -13,8 +13,9 @@ from tdebug.protocol.views import Shown, Stop
 def tensor_data(info: TensorInfo) -> dict[str, Any]:
     layout, stats = info.layout, info.stats
     data = {
-        "name": info.name, "shape": layout.shape, "dtype": layout.dtype, "device": layout.device, "stride": layout.stride,
-        "offset": layout.offset, "contiguous": layout.contiguous, "requires_grad": layout.requires_grad,
+        "name": info.name, "shape": layout.shape, "dtype": layout.dtype, "device": layout.device,
+        "stride": layout.stride, "offset": layout.offset, "contiguous": layout.contiguous,
+        "requires_grad": layout.requires_grad,
     }  # fmt: skip
     data |= {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "zeros", "nan", "inf")}
     extras = {"kind": layout.kind, "grad_fn": info.grad_fn, "relation": info.relation, "missing": info.missing}

@@ -137,7 +137,7 @@ def graph(console: Console, argument: str) -> Result:
     expression, options = _options(argument, "depth=")
     found = _resolve(console, expression) if expression else None
     depth = (_integers(options.get("depth", "")) or [None])[0]
-    listed = console.debuggee.ask(requests.ReadGraph(found and found.handle, console.at, 0, 2 * LISTED, depth))
+    listed = console.debuggee.ask(requests.ReadGraph(found.handle if found else None, console.at, 0, 2 * LISTED, depth))
     lanes = max((len(row.lanes) for row in listed.rows), default=0)
     lines = [rows.graph_row(row, console.width, lanes) for row in listed.rows] or [Text("no graph has been built", DIM)]
     return Result(lines + _more(listed.total - len(listed.rows)), {"graph": listed.rows}, pane="graph", tensor=found)
@@ -181,9 +181,8 @@ def calls(console: Console, text: str) -> Result:
     for row in listed.rows:
         number = Text("" if row.call is None else f"#{row.call}", DIM)
         number.align("right", 7)
-        lines.append(
-            Text.assemble(number, " ", rows.call_row(row, width, columns, bool(stop) and row.call == stop.call))
-        )  # type: ignore[union-attr]
+        current = stop is not None and row.call is not None and row.call == stop.call
+        lines.append(Text.assemble(number, " ", rows.call_row(row, width, columns, current)))
     return Result(lines + _more(listed.total - len(listed.rows)), {"calls": listed.rows, "dropped": listed.dropped})
 
 

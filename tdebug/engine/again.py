@@ -195,7 +195,7 @@ def unfold_aten(engine: Engine, call: Call) -> None:
         args, kwargs = rebuild((call.args, call.kwargs or {}), operand)
         recorder.recording.reshaped += 1
         try:
-            with Watch():
+            with Watch():  # type: ignore[no-untyped-call]
                 function(*args, **kwargs)
         except Exception as error:  # noqa: BLE001 - any op may refuse its recorded arguments; the user is told.
             raise Refusal(f"running it again raised {type(error).__name__}: {error}") from None

@@ -146,7 +146,7 @@ class Core:
     def harmless(self) -> Iterator[None]:
         """For the user's expressions: modules that they call, and the random generators, are put back after."""
         # TorchScript optimises, and so changes bits, after a count of calls.
-        with internals.Quiet(), torch.jit.optimized_execution(False):
+        with internals.Quiet(), internals.optimized_execution(False):
             shield, dice = Shield(), Dice()
             try:
                 with self.unseen(shield.visit), self.borrowing(shield.visit):

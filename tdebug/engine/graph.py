@@ -109,7 +109,7 @@ class GraphTracer:
         traced = op is None and not opaque and not (owner and owner.opaque)
         if traced:
             owner = self._untraced_op(start, owner, value)
-        waiting = [(start, None)]
+        waiting: list[tuple[Any, Any]] = [(start, None)]
         while True:
             function, parents = waiting.pop()
             if parents is None:

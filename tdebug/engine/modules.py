@@ -298,7 +298,7 @@ class ModuleHooks:
     def open_up(self, frame: FrameType | None) -> None:
         """Start recording part of the way through a root that was only being watched."""
         core, state = self._core, self._state
-        frames = []
+        frames: list[FrameType] = []
         while frame is not None and len(frames) < state.hidden:
             if internals.is_module_call(frame):
                 frames.append(frame)

@@ -159,7 +159,7 @@ class Snapshot:
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
             stack.enter_context(torch.set_grad_enabled(self.call.grad_enabled))
-            stack.enter_context(torch.jit.optimized_execution(False))
+            stack.enter_context(internals.optimized_execution(False))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             # DistributedDataParallel would wait for the other ranks.

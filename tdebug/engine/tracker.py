@@ -40,9 +40,7 @@ class Sighting:
 
     def __init__(self, tensor: Tensor, value: Value, memory: Memory | None, stamp: tuple[int, int]) -> None:
         # A weak reference to a Parameter would break `swap_tensors`.
-        self.tensor: Callable[[], Tensor | None] = (
-            (lambda: tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
-        )
+        self.tensor: Callable[[], Tensor | None] = (lambda: tensor) if _is_parameter(tensor) else weakref.ref(tensor)
         self.value, self.memory, self.stamp = value, memory, stamp
 
 
@@ -71,7 +69,7 @@ class Tracker:
         storage = tensor.untyped_storage()
         if memory.owner() is not storage or seen.stamp != (internals.version(tensor), memory.writes):
             return None
-        if not (storage.resizable() or isinstance(tensor, nn.Parameter)):  # NumPy shares it, and writes unseen.
+        if not (storage.resizable() or _is_parameter(tensor)):  # NumPy shares it, and writes unseen.
             copy = seen.value.copy
             if copy is not None and copy.shape == tensor.shape and tensor.is_cpu and not _same_bits(copy, tensor):
                 memory.writes += 1
@@ -89,11 +87,11 @@ class Tracker:
             memory = self._memories[id(storage)] = Memory(storage)
         value = Value(layout, memory.id, memory.writer if producer is None else producer)
         stamp = internals.version(tensor), memory.writes
-        earlier = self.last(tensor)
-        if earlier is not None:
-            value.name = earlier.name
+        earlier = self._seen.get(id(tensor))
+        if earlier is not None and earlier.value.name and earlier.tensor() is tensor:
+            value.name = earlier.value.name
         self._seen[id(tensor)] = Sighting(tensor, value, memory, stamp)
-        if isinstance(tensor, nn.Parameter):
+        if _is_parameter(tensor):
             self._borrow(value, tensor, memory, stamp)
         elif not (memory.stamp == stamp and storage.resizable() and _share(value, tensor, memory)):
             self._copy(value, tensor, memory, stamp)
@@ -179,7 +177,7 @@ class Tracker:
         if layout.kind != "uninitialised":  # It becomes an ordinary tensor with no sign of having changed.
             self._seen[id(tensor)] = Sighting(tensor, value, None, (0, 0))
         value.source = lambda: tensor
-        if isinstance(tensor, nn.Parameter):
+        if _is_parameter(tensor):
             self._borrowed.append(value)
         elif reason := _unreadable(value, layout):
             value.source = gone(reason)
@@ -189,6 +187,11 @@ class Tracker:
             self._store.keep(value, tensor if shard is None else shard, nbytes, on_device=shard is None)
             value.source = gone(EVICTED)
         return value
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    kind = type(tensor)  # Parameter's own `isinstance` is slow.
+    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
 def _unreadable(value: Value, layout: Layout) -> str:

@@ -1,4 +1,7 @@
-"""The recording itself. All of it is plain data, so a saved file can stand in for a live program."""
+"""The recording itself. All of it is plain data, so a saved file can stand in for a live program.
+
+Records refer to each other by number, so there are no cycles, and the commonest ones stay out of Python's collector.
+"""
 
 import itertools
 import linecache
@@ -14,7 +17,7 @@ from tdebug.recording.values import Edge, Store, Value
 CALL_LIMIT = 1_000_000
 
 
-class ModuleInfo(Struct, kw_only=True, omit_defaults=True):
+class ModuleInfo(Struct, kw_only=True):
     path: str
     root: str  # The class of the outermost module that holds it.
     classes: tuple[str, ...]  # Its own class first, then its bases.
@@ -27,7 +30,7 @@ class ModuleInfo(Struct, kw_only=True, omit_defaults=True):
     settings: str = ""
 
 
-class Call(Struct, kw_only=True, omit_defaults=True):
+class Call(Struct, kw_only=True, gc=False):
     """A module call, a tensor op, or an ATen call inside an op. Arguments and results are frozen structures."""
 
     id: int
@@ -85,7 +88,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             self.notes += (text,)
 
 
-class Projection(Struct, frozen=True, array_like=True):
+class Projection(Struct, frozen=True):
     """How to cut a view's gradient out of its base's."""
 
     base_stride: tuple[int, ...]
@@ -94,7 +97,7 @@ class Projection(Struct, frozen=True, array_like=True):
     offset: int
 
 
-class Use(Struct, array_like=True, gc=False):
+class Use(Struct, gc=False):
     """One of a node's outputs, going into a slot of another node."""
 
     output: int
@@ -103,14 +106,14 @@ class Use(Struct, array_like=True, gc=False):
     projection: Projection | None = None
 
 
-class Flow(Struct, array_like=True):
+class Flow(Struct, gc=False):
     """The gradients that reached a node in one pass, and those that it sent on. A slot with none holds None."""
 
     arrived: list[Any]
     sent: list[Any] = []
 
 
-class Node(Struct, kw_only=True, omit_defaults=True):
+class Node(Struct, kw_only=True, gc=False):
     id: int  # A node's inputs have lower ids.
     name: str
     call: int | None
@@ -122,7 +125,7 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     flows: dict[int, Flow] = {}
 
 
-class Pass(Struct, kw_only=True, omit_defaults=True):
+class Pass(Struct, kw_only=True):
     """One backward pass."""
 
     id: int
@@ -136,7 +139,7 @@ class Pass(Struct, kw_only=True, omit_defaults=True):
     line: int | None = None
 
 
-class Event(Struct, array_like=True, gc=False):
+class Event(Struct, gc=False):
     """A place where the program could stop."""
 
     call: int
@@ -146,7 +149,7 @@ class Event(Struct, array_like=True, gc=False):
     starts_line: bool = False
 
 
-class Failure(Struct, kw_only=True, omit_defaults=True):
+class Failure(Struct, kw_only=True):
     """An exception that nothing caught."""
 
     type: str

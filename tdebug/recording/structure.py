@@ -80,8 +80,8 @@ def leaves(item: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(item, Value) or not values_in(item):
         yield name, item
     elif isinstance(item, Fields):
-        for key, part in item.items():
-            yield from leaves(part, f"{name}.{key}")
+        for field, part in item.items():
+            yield from leaves(part, f"{name}.{field}")
     elif not isinstance(item, slice):
         for key, part in item.items() if isinstance(item, dict) else enumerate(item):
             yield from leaves(part, f"{name}[{key!r}]")

@@ -75,9 +75,9 @@ def line(
     span = scale(high) - scale(low) if drawn else 0
     ys = tuple(min(1.0, max(0.0, (scale(y) - scale(low)) / span)) if span else 0.5 for _, y in drawn)
     rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if look.ascii else "braille")
-    lines = _framed(rows, *(_label(end) if drawn else "" for end in (high, low)), *ends)
+    lines = _framed(rows, _label(high) * bool(drawn), _label(low) * bool(drawn), *ends)
     for x, y in zip(xs, values):
         if not math.isfinite(y) or (log and y <= 0):
-            row, column = 0 if y else height - 1, MARGIN + round(x * (width - 1))
-            lines[row] = lines[row][:column] + Text("✗" if y else "∅", FAULT if y else DIM) + lines[row][column + 1 :]
+            row, column = height - 1 if math.isfinite(y) else 0, MARGIN + round(x * (width - 1))
+            lines[row] = lines[row][:column] + (Text("∅", DIM) if row else Text("✗", FAULT)) + lines[row][column + 1 :]
     return lines

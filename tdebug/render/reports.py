@@ -124,8 +124,9 @@ def origin_lines(origin: Origin, width: int) -> list[Text]:
 
 def breakpoint_line(point: Breakpoint) -> Text:
     facts = [
-        point.phase == "backward" and "in backward", point.condition and f"if {point.condition}", point.temporary and "once",
-        not point.enabled and "disabled", point.ignore and f"ignoring {point.ignore}", point.hits and f"hit {point.hits}×",
+        point.phase == "backward" and "in backward", point.condition and f"if {point.condition}",
+        point.temporary and "once", not point.enabled and "disabled", point.ignore and f"ignoring {point.ignore}",
+        point.hits and f"hit {point.hits}×",
     ]  # fmt: skip
     rest = "".join(f"  {fact}" for fact in facts if fact)
     return Text.assemble(
@@ -155,8 +156,8 @@ def source_lines(source: SourceText, height: int) -> list[Text]:
     digits = len(str(source.first + shown.stop))
     return [
         Text.assemble(
-            ("▶", f"bold {GOOD}") if n == here else " ", (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
-            colored[n][margin:],
+            ("▶", f"bold {GOOD}") if n == here else " ",
+            (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM), colored[n][margin:],
         )
         for n in shown
     ]  # fmt: skip

@@ -165,7 +165,8 @@ def divergence(comparison: Comparison, width: int) -> list[Text]:
         if first.relative is not None:
             lines += wrap(
                 f"Its {first.tensor} differs by {figure(first.relative)} (relative; at most {figure(first.max_abs)} in "
-                f"one element). {figure(first.inherited)} came in with its inputs; {figure(first.tolerance)} is allowed.",
+                f"one element). {figure(first.inherited)} came in with its inputs; "
+                f"{figure(first.tolerance)} is allowed.",
                 width, indent="  ",
             )  # fmt: skip
         lines += wrap(first.note, width, indent="  ") if first.note else []

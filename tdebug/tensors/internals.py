@@ -18,6 +18,7 @@ _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
 
 current_frame = sys._getframe
+optimized_execution: Callable[[bool], Any] = torch.jit.optimized_execution  # type: ignore[attr-defined]
 set_eval_frame: Callable[[Any], Any] = _frames.set_eval_frame
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -83,7 +84,10 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor has none.
+        return -1
 
 
 def sequence_number(node: Any) -> int:
@@ -215,3 +219,8 @@ def output_shape(node: Any) -> tuple[int, ...] | None:
     if not outputs or outputs[0].is_nested_tensor:
         return None
     return tuple(size if isinstance(size, int) else -1 for size in outputs[0].shape)
+
+
+def hollow(subclass: type[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
+    """A tensor with no storage, whose every op goes to the subclass."""
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype)

@@ -76,8 +76,12 @@ class Calls:
             self.move(next((n for n in above if n not in self._rows or self._rows[n].depth < row.depth), 0))
         else:
             request = requests.Fold(row.call, key == "right" or (key == "enter" and row.fold != "open"))
-            self._context.later(lambda: (self._context.ask(request), self.forget()))
+            self._context.later(lambda: self._fold(request))
         return True
+
+    def _fold(self, request: requests.Fold) -> None:
+        self._context.ask(request)
+        self.forget()
 
     def content(self, width: int, height: int, focused: bool) -> Content:
         scroller, known, stop = self.scroller, self._rows, self._context.debuggee.status.stop

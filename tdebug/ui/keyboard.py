@@ -31,6 +31,8 @@ class Keyboard:
     def take(self, event: events.Key) -> bool:
         """False if the key is for Textual: the input line's, or the command palette's."""
         desk = self._desk
+        if desk.typing and event.key.startswith("alt+") and event.character:  # Escape, and a key hard on its heels.
+            self.take(events.Key("escape", None))
         if event.key == "ctrl+c":
             threading.Thread(target=desk.debuggee.interrupt, daemon=True).start()
         elif not desk.typing and event.key != "ctrl+p":

@@ -40,8 +40,8 @@ class MapPage(Page):
         beside = self._gradient and info.gradient is not None
         each = (width - 2) // 2 if beside else width
         request = requests.ReadPicture(
-            info.handle, each, height - (3 if each >= 60 else 5), self._axes, indexer.index, self._page, self._by_energy,
-            self._channel, rgb=not beside,
+            info.handle, each, height - (3 if each >= 60 else 5), self._axes, indexer.index, self._page,
+            self._by_energy, self._channel, rgb=not beside,
         )  # fmt: skip
         picture = self._picture = self.context.ask(request)
         self._page, self._tile = picture.page, min(self._tile, len(picture.tiles) - 1)

@@ -100,7 +100,8 @@ class Panel(Widget):
 
 def _hints(hint: str, width: int) -> list[tuple[tuple[str, str], tuple[str, str]]]:
     """As many of "key action" as fit. Two spaces part them."""
-    pairs, used = [], -2
+    pairs: list[tuple[tuple[str, str], tuple[str, str]]] = []
+    used = -2
     for item in filter(None, hint.split("  ")):
         used += len(item) + 2
         if used <= width:

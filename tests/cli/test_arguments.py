@@ -39,7 +39,8 @@ def test_sizes(text, size):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["model.py", "--wieghts", "a"], "did you mean --weights"), (["model.py", "--memory", "lots"], "'lots' is not a size"),
+        (["model.py", "--wieghts", "a"], "did you mean --weights"),
+        (["model.py", "--memory", "lots"], "'lots' is not a size"),
         (["check", "model.py", "--ignore", "dead-unit"], "dead-units"), (["@absent"], "cannot read absent"),
     ],
 )  # fmt: skip
@@ -61,5 +62,5 @@ def test_bash_completion():
 
 
 def test_importing_is_light():
-    code = "import sys, tdebug; tdebug.check; import tdebug.agent.main; print({'torch', 'textual', 'numpy'} & set(sys.modules))"
+    code = "import sys, tdebug.agent.main; tdebug.check; print({'torch', 'textual', 'numpy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -59,7 +59,8 @@ def test_stepping_and_inspecting_changes_no_bit(debug, name):
 
 LAYERS = {
     "linear": lambda: nn.Linear(4, 4), "relu_": lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)),
-    "tanh": nn.Tanh, "norm": lambda: nn.LayerNorm(4), "batch": lambda: nn.BatchNorm1d(3), "drop": lambda: nn.Dropout(0.3),
+    "tanh": nn.Tanh, "norm": lambda: nn.LayerNorm(4), "batch": lambda: nn.BatchNorm1d(3),
+    "drop": lambda: nn.Dropout(0.3),
     "swap": lambda: Custom(lambda self, x: x.flip(1).transpose(0, 1).transpose(0, 1)),
 }  # fmt: skip
 WIRING = {

@@ -41,7 +41,8 @@ def test_lanes_show_a_skip_connection(debug):
     )
     drawn = [(row["lanes"], row["label"], row["leaves"]) for row in run("continue", "graph")["graph"]]
     assert drawn == [
-        ("○", "x", []), ("├─●", "AddmmBackward0", ["bias", "weight.T"]), ("│ ●", "ReluBackward0", []), ("●─╯", "AddBackward0", []),
+        ("○", "x", []), ("├─●", "AddmmBackward0", ["bias", "weight.T"]),
+        ("│ ●", "ReluBackward0", []), ("●─╯", "AddBackward0", []),
     ]  # fmt: skip
 
 

@@ -66,7 +66,9 @@ def test_a_tour_by_keyboard_and_mouse():
         )
         terminal.press("escape").see("norm1 BatchNorm2d")
         terminal.press(":", "until blocks.1.sh", "tab").see("until blocks.1.shortcut").press("escape").see("? help")
-        terminal.command("6 * 7 + 4200", "4242").press(":", "up").see(": 6 * 7 + 4200   ").press("escape").see("? help")
+        terminal.command("6 * 7 + 4200", "4242").press(":", "up").until(
+            lambda: terminal.text.count(": 6 * 7 + 4200") == 2
+        ).press("escape").see("? help")
         terminal.press("?").see("Running", "esc close").press("q").see("? help")
         terminal.press("ctrl+p").see("Search for commands").press("restart").see("Load the file again").press("enter")
         terminal.see("paused before ShapeNet").resize(80, 24)
