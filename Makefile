@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-TEST_TOOLS = pytest pytest-xdist pytest-timeout hypothesis pyte transformers accelerate lightning
+TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte transformers accelerate lightning
 
 .PHONY: demo test lint bench bench-peers screenshots test-oldest test-newest test-versions
 

@@ -85,7 +85,8 @@ def main():
             each = [cost[stage] / calls for cost, calls in zip(found, sizes)]
             unit = f"{each[0] / 1000:.1f} KB" if stage == "memory" else f"{each[0] * 1e6:.0f} µs"
             print(
-                f"{stage}: {unit} a call at 1,000; times {each[1] / each[0]:.2f} at 10,000, {each[2] / each[0]:.2f} at 100,000"
+                f"{stage}: {unit} a call at 1,000; times {each[1] / each[0]:.2f} at 10,000, "
+                f"{each[2] / each[0]:.2f} at 100,000"
             )
         wide = write(folder / "wide.py", WIDE)
         plain = int(output(sys.executable, wide))

@@ -13,6 +13,7 @@ from tests.support import ROOT, write
 from tests.terminal import Terminal
 
 SIZE = 120, 40
+IMPORT = "import os, runpy, sys; runpy.run_path(sys.argv[1]); os._exit(0)"  # Without the time that exiting takes.
 CHAIN = """
     import torch
     model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range({calls} + 40)))
@@ -54,7 +55,7 @@ def start_up():
     frames, stops = [], []
     for _ in range(9):
         torch_alone = seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"]))
-        file_alone = seconds(lambda: subprocess.run([sys.executable, sample]))
+        file_alone = seconds(lambda: subprocess.run([sys.executable, "-c", IMPORT, sample]))
         start = time.perf_counter()
         with Terminal(sample, size=SIZE) as terminal:
             raw_until(terminal, b"Calls")
@@ -62,7 +63,7 @@ def start_up():
             raw_until(terminal, b"before ShapeNet")
             stops.append((time.perf_counter() - start) / file_alone)
             terminal.press("q").ends()
-    for name, ratios in (("first frame / import torch", frames), ("first stop / python model.py", stops)):
+    for name, ratios in (("first frame / import torch", frames), ("first stop / importing the file", stops)):
         print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
@@ -72,7 +73,8 @@ def traffic():
             quiet(terminal.see("paused before", "stride"))
             sizes = [quiet(terminal.press(" "), 0.4) for _ in range(15)]
             print(
-                f"{sample}: median {statistics.median(sizes) / 1000:.1f} KB a layer; {quiet(terminal, 3)} bytes in 3 idle s"
+                f"{sample}: median {statistics.median(sizes) / 1000:.1f} KB a layer; "
+                f"{quiet(terminal, 3)} bytes in 3 idle s"
             )
             terminal.press("q").ends()
 
@@ -117,7 +119,8 @@ def main():
         traffic()
         for name, few, many in zip(("layer", "cursor"), latency(Path(folder), 100), latency(Path(folder), 100_000)):
             print(
-                f"key to paint, {name}: {many / few:.2f} times as long with 100,000 calls as with 100 ({few * 1000:.0f} ms)"
+                f"key to paint, {name}: {many / few:.2f} times as long with 100,000 calls "
+                f"as with 100 ({few * 1000:.0f} ms)"
             )
         huge_tensor(Path(folder))
 

@@ -114,7 +114,9 @@ def resolve(request: ask.Resolve, session: "Session") -> tensors.TensorInfo:
     call, name = session.call(request.at), request.expression
     if not name:
         name = "out" if call and session.scope.has_returned(call) and call.outputs() else "x"
-    return describe.tensor_info(session, session.scope.tensor_value(name, request.at), name, "expr", call)
+    info = describe.tensor_info(session, session.scope.tensor_value(name, request.at), name, "expr", call)
+    info.notes += session.scope.notes
+    return info
 
 
 @handles

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TENSOR_LIMIT = 100
 CONSUMER_LIMIT = 20
+_PREPARING = ("sub", "div", "mul", "add", "to", "float", "half", "permute", "contiguous", "interpolate")
 
 
 class Handles:
@@ -40,7 +41,7 @@ def tensor_info(session: "Session", value: Value, name: str, role: Role, call: C
     node = gradients.node_of(recording, value)
     info = TensorInfo(
         handle=value.id, name=name, role=role, layout=value.layout, stats=value.summary(), missing=value.missing(),
-        grad_fn=node.name if node and not node.leaf else "", hint=_hint(recording, value),
+        grad_fn=node.name if node and not node.leaf else "", hint="" if name.startswith("grad") else _hint(recording, value),
     )  # fmt: skip
     if value.stats is None and value.ends is not None:
         info.notes.append(f"its extremes were {float(value.ends[0]):.4g} and {float(value.ends[1]):.4g}")
@@ -95,7 +96,10 @@ def _hint(recording: Recording, value: Value) -> str:
                 (recording.get(v.producer) for v in maker.inputs() if v.layout.shape == value.layout.shape), None
             )
         return "signal" if maker and maker.name.endswith("1d") else ""
-    return "image" if rank == 4 and not value.edge or rank == 4 and maker is None else ""
+    for _ in range(4):  # An input may be scaled or normalised first.
+        if maker is not None and maker.name in _PREPARING and maker.inputs():
+            maker = recording.get(maker.inputs()[0].producer)
+    return "image" if rank == 4 and maker is None else ""
 
 
 def named_results(call: Call) -> list[tuple[str, Any]]:
@@ -118,9 +122,9 @@ def call_detail(session: "Session", call: Call) -> CallDetail:
     if call.received is not None:
         groups.append(("in", list(leaves(call.received[0] if len(call.received) == 1 else call.received, "received"))))
     groups.append(("out", named_results(call) if session.scope.has_returned(call) else []))
-    parameters = {value.name for model in recording.models for value in model.parameters.values()} if state else set()
     for name, value in state.items():
-        groups.append(("param" if value.edge or value.name in parameters else "buffer", [(name, value)]))
+        is_parameter = value.edge or any(value.name in model.parameters for model in recording.models)
+        groups.append(("param" if is_parameter else "buffer", [(name, value)]))
     groups += [("grad", list(named_gradients(recording, call, which))) for which in ("grad_out", "grad_in")]
     shares = [(f"{name}.grad", gradients.grad_in(recording, call, value)) for name, value in state.items()]
     groups.append(("grad", [(name, share) for name, share in shares if share]))

@@ -47,7 +47,7 @@ def as_saved(session: "Session") -> tdb.Saved:
     """The recording and the live stop, with no findings yet."""
     status, hit, curves = session.server.status, session.live, session.watcher.curves()
     scene = tdb.Scene(
-        target=status.target, model=describe_model(session.scope.current_model()) or status.model, rank=status.rank,
+        target=status.target, model=describe_model(session) or status.model, rank=status.rank,
         step=session.engine.step, notes=status.notes, guesses=status.guesses, message=hit.message,
         reason="fault" if hit.reason == "fault" else "end" if hit.reason == "end" else "step",
         line=(hit.frame.f_code.co_filename, hit.frame.f_lineno) if hit.frame else None,
@@ -108,7 +108,7 @@ def stand_in(session: "Session", saved: tdb.Saved) -> NoReturn:
     session.controller.last_root = scene.last_root
     session.scope.globals = {}
     if loss := saved.extras.get("loss"):
-        session.scope.loss = lambda: session.scope.tensor_of(loss)
+        session.scope.loss = lambda: session.scope.tensors.tensor_of(loss)
     session.watcher.show_curves([Point(*p) for p in scene.losses], [Point(*p) for p in scene.gradient_norms])
     session.server.publish(model=scene.model, notes=scene.notes, guesses=scene.guesses)
     frame = _frame_at(*scene.line) if scene.line else None

@@ -160,6 +160,8 @@ class Scope:
         if not tensors:
             lacking = "there is no such gradient yet" if result is None and "grad" in source else "it is not a tensor"
             raise Refusal(f"{source} is {'None' if result is None else type(result).__name__}: {lacking}")
+        if tensors[0] is not result:
+            self.notes.append(f"{source} is a {type(result).__name__}; this is its first tensor")
         return self.tensors.value_of(tensors[0])
 
     def displays(self) -> list[Shown]:

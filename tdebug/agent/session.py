@@ -141,7 +141,7 @@ class Session:
         self.here, self.focus = hit, None
         self._forget_views()
         with Quiet():
-            stop, model = stop_of(self, hit), describe_model(self.scope.current_model())
+            stop, model = stop_of(self, hit), describe_model(self)
         flush_output()
         status = self.server.status
         self.server.publish(

@@ -47,9 +47,10 @@ def stop_of(session: "Session", hit: Hit) -> Stop:
     return stop
 
 
-def describe_model(model: object) -> str:
+def describe_model(session: "Session") -> str:
+    model = session.scope.current_model()
     if not isinstance(model, nn.Module):
         return ""
-    first = next(model.parameters(), None)
+    first = next(iter(session.engine.names.family(model, None).parameters), None)
     where = [] if first is None else [str(first.device), str(first.dtype).removeprefix("torch.")]
     return "  ".join([type(model).__name__, "train" if model.training else "eval", *where])

@@ -1,10 +1,12 @@
 """The front end without a screen: `--batch`, `check`, and commands on a pipe."""
 
+import itertools
 import os
 import shutil
 import signal
 import sys
 import threading
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -51,6 +53,7 @@ class Lines:
 
     def start(self) -> None:
         """Wait for the first stop. Raises Refusal if the target cannot be opened."""
+        signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.wait()
         self.debuggee.current.drain()
         status = self.debuggee.status
@@ -59,8 +62,7 @@ class Lines:
         if status.state == "exited" and status.kind != "run" and status.stop:
             raise Refusal(status.stop.message)
         self._say_notes()
-        signal.signal(signal.SIGINT, self._interrupt)
-        if status.stop and (status.stop.reason == "fault") and status.kind != "saved":
+        if status.stop and status.stop.reason == "fault" and status.kind in ("model", "run"):
             self.failed = True
             self.write(stopped(self.console).lines, sys.stderr if self.json else None)
 
@@ -72,6 +74,8 @@ class Lines:
 
     def _interrupt(self, number: int, frame: object) -> None:
         """The first Ctrl-C pauses. A second, while that is pending, ends tdebug."""
+        if self.debuggee.status.state == "loading":
+            raise KeyboardInterrupt
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=self.debuggee.interrupt, daemon=True).start()
 
@@ -103,9 +107,58 @@ class Lines:
             if (line := line.strip().lstrip("\ufeff")) and not line.startswith("#"):
                 yield line
 
+    def report(self, command: str) -> int:
+        """Print the whole result of `findings` or `compare`, and return the exit status that it calls for."""
+        result = self.run(command, quiet=True)
+        if not result.ok:
+            ended = self.debuggee.status.state == "exited" and self.debuggee.status.stop
+            raise Refusal(ended.message if ended else result.data["error"])
+        if self.json:
+            print(to_json({"version": 1, **result.data}))
+        else:
+            self.write(result.lines)
+        findings = result.data.get("findings", [])
+        if any(finding.kind == "exception" and finding.severity == "note" for finding in findings):
+            raise Refusal("the model failed on a guessed input, so it was not checked; give its inputs with -i")
+        return int(any(finding.severity != "note" for finding in findings) or bool(result.data.get("first_divergence")))
+
+    def run_to_end(self) -> None:
+        while self.debuggee.status.kind == "model" and (stop := self.debuggee.status.stop):
+            if stop.phase == "done" or stop.finding or not self.run("continue", quiet=True).ok:
+                break
+
     def exit_status(self) -> int:
         status = self.debuggee.status
         code = status.stop.status if status.state == "exited" and status.stop else 0
         if status.kind == "run" and code:
             return code if code > 0 else 128 - code
         return int(self.failed or code != 0)
+
+
+def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
+    """Returns the exit status. The program is ended, unless it was attached to or is detached from."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    lines, keep = Lines(debuggee, options.json, options.ascii, getattr(options, "theme", None)), verb == "attach"
+    try:
+        lines.start()
+        if verb == "check":
+            lines.run_to_end()
+            return lines.report("findings")
+        if verb == "diff" and not options.commands:
+            return lines.report("compare")
+        scripted = options.batch or verb == "run" or (options.json and options.commands)
+        for line in itertools.chain(options.commands, [] if scripted else lines.typed()):
+            if leave := lines.run(line).leave:
+                keep = leave == "detach"
+                break
+        if keep and verb != "attach":
+            print(f"tdebug: to return, use: tdebug attach {debuggee.current.place.id}", file=sys.stderr)
+        diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
+        return 1 if diverged else lines.exit_status()
+    except SystemExit as signalled:
+        keep |= signalled.code == 128 + signal.SIGHUP
+        return int(signalled.code or 0)
+    finally:
+        if not keep:
+            debuggee.end()

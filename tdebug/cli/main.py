@@ -1,6 +1,5 @@
 """The `tdebug` command. It starts the program before it imports anything slow, so the two load side by side."""
 
-import itertools
 import os
 import signal
 import subprocess
@@ -12,6 +11,7 @@ from tdebug.cli import arguments, extras
 from tdebug.protocol.launch import Diff, Launch, Script
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.places import Place, home
+from tdebug.protocol.views import Breakpoint
 from tdebug.supervisor import registry, start
 
 
@@ -120,45 +120,27 @@ def _front_end(verb: str, places: list[Place], options: Namespace, screen: bool)
     from tdebug.client.debuggee import Debuggee
 
     debuggee = Debuggee(places)
-    if screen:
-        from tdebug.ui.terminal import show_screen
+    if not screen:
+        from tdebug.cli.lines import run_lines
 
-        return show_screen(debuggee, options.commands, options.ascii, options.theme)
-    from tdebug.cli.lines import Lines
-    from tdebug.client.data import to_json
+        return run_lines(verb, debuggee, options)
+    from tdebug.ui.terminal import show_screen
 
-    keep = verb == "attach"
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    lines = Lines(debuggee, options.json, options.ascii, getattr(options, "theme", None))
-    try:
-        lines.start()
-        if verb == "check" or (verb == "diff" and not options.commands):
-            while verb == "check" and (stop := debuggee.status.stop) and stop.phase != "done" and not stop.finding:
-                if not lines.run("continue", quiet=True).ok or debuggee.status.kind == "saved":
-                    break
-            if debuggee.status.state == "exited" and debuggee.status.stop:
-                raise Refusal(debuggee.status.stop.message)
-            result = lines.run("findings" if verb == "check" else "compare", quiet=True)
-            if not result.ok:
-                raise Refusal(result.data["error"])
-            print(to_json({"version": 1, **result.data})) if options.json else lines.write(result.lines)
-            if any(f.kind == "exception" and f.severity == "note" for f in result.data.get("findings", [])):
-                raise Refusal("the model failed on a guessed input, so it was not checked; give its inputs with -i")
-            faults = [finding for finding in result.data.get("findings", []) if finding.severity != "note"]
-            return int(bool(faults or result.data.get("first_divergence")))
-        typed = lines.typed() if not options.batch and not (verb == "run" or options.json and options.commands) else []
-        for line in itertools.chain(options.commands, typed):
-            if leave := lines.run(line).leave:
-                keep = leave == "detach"
-                break
-        if keep and verb != "attach":
-            print(f"tdebug: to return, use: tdebug attach {debuggee.current.place.id}", file=sys.stderr)
-        diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
-        return 1 if diverged else lines.exit_status()
-    except SystemExit as signalled:
-        keep = keep or signalled.code == 128 + signal.SIGHUP and debuggee.status.kind == "run"
-        return int(signalled.code or 0)
-    finally:
-        if not keep:
-            debuggee.end()
+    status = show_screen(debuggee, options.commands, options.ascii, options.theme, can_relaunch=verb != "attach")
+    if status is None:  # The user asked to restart a program that has gone.
+        again = [f"--command={line}" for line in _breakpoint_commands(debuggee.status.breakpoints, options.commands)]
+        words, at = sys.argv[1:], int(verb != "open")
+        start.become([sys.executable, "-m", "tdebug", *words[:at], *again, *words[at:]])
+    return status
+
+
+def _breakpoint_commands(breakpoints: list[Breakpoint], given: list[str]) -> list[str]:
+    lines = [
+        " ".join(filter(None, [
+            "tbreak" if point.temporary else "break", "--before" * (point.when == "before"),
+            "--backward" * (point.phase == "backward"), point.pattern, point.condition and f"if {point.condition}",
+        ]))
+        for point in breakpoints
+        if point.enabled
+    ]  # fmt: skip
+    return [line for line in lines if line not in given]

@@ -13,6 +13,7 @@ from tdebug.recording.log import Call, Node, Projection, Recording, Use
 from tdebug.recording.values import Edge, Value
 from tdebug.tensors import internals
 
+MARK_LIMIT = 1 << 16
 _KEY = "tdebug"
 Hook = Callable[[Any, Node], list[Any]]  # Returns the handles of the hooks that it puts on a node.
 
@@ -45,6 +46,8 @@ class GraphTracer:
     def next_step(self, step: int) -> None:
         self.step = step
         self.leaves, self._values = {}, {}
+        for marks in self._marks.values():
+            del marks[0][:-MARK_LIMIT], marks[1][:-MARK_LIMIT]
         self.release()
 
     def release(self) -> None:
@@ -93,7 +96,9 @@ class GraphTracer:
 
     def _add(self, name: str, call: Call | None) -> Node:
         self._next += 1
-        node = self._recording.nodes[self._next] = Node(id=self._next, name=name, call=call.id if call else None)
+        node = self._recording.nodes[self._next] = Node(
+            id=self._next, name=name, call=call.id if call else None, step=self.step
+        )
         return node
 
     def _leaf(self, tensor: Tensor, value: Value | None) -> Node:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout
-from tdebug.recording.values import EVICTED, Block, Store, Value, gone
+from tdebug.recording.store import Block, Store
+from tdebug.recording.values import EVICTED, Value, gone
 from tdebug.tensors import internals
 from tdebug.tensors.layout import DENSE_LIMIT, is_ordinary, layout_of, ordinary_layout
 from tdebug.tensors.statistics import extremes

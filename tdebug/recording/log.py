@@ -11,8 +11,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tdebug.protocol.views import Finding, Phase, When
+from tdebug.recording.store import Store
 from tdebug.recording.structure import leaves, values_in
-from tdebug.recording.values import Edge, Store, Value
+from tdebug.recording.values import Edge, Value
 
 CALL_LIMIT = 1_000_000
 
@@ -123,6 +124,7 @@ class Node(Struct, kw_only=True, gc=False):
     leaf: Any = None  # The Value whose gradient it accumulates.
     opaque: bool = False  # What lies behind it was not recorded.
     flows: dict[int, Flow] = {}
+    step: int = 0
 
 
 class Pass(Struct, kw_only=True):
@@ -255,6 +257,12 @@ class Recording:
                 self.dropped += 1
         self.top = [call for call in self.top if call in self.calls]
         self.events[:] = [event for event in self.events if event.call in self.calls]
-        self.nodes = {number: node for number, node in self.nodes.items() if node.call in self.calls or node.leaf}
+        # A leaf belongs to no call. Those of the oldest step that is left may be used again.
+        step = next(iter(self.calls.values())).step
+        self.nodes = {
+            number: node
+            for number, node in self.nodes.items()
+            if node.call in self.calls or (node.leaf and node.step >= step)
+        }
         self.sums.clear()
         self.reshaped += 1

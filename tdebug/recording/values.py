@@ -1,8 +1,7 @@
-"""A tensor as it was at one moment, and the budget for keeping copies."""
+"""A tensor as it was at one moment."""
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +35,7 @@ class Value:
         self.note = ""
         self.hooked = False  # Whether the user put a tensor hook on it.
         self.copy: Tensor | None = None
-        self.source: Callable[[], Tensor] = _evicted
+        self.source: Callable[[], Tensor] = evicted
         self.stats: Stats | None = None
         self.ends: Any = None  # The least and greatest element, perhaps still on their device.
 
@@ -90,49 +89,7 @@ def gone(reason: str) -> Callable[[], Tensor]:
     return refuse
 
 
-_evicted = gone(EVICTED)
-
-
-class Block:
-    """One copy, and the values that are views of it."""
-
-    __slots__ = ("nbytes", "tensor", "values")
-
-    def __init__(self, tensor: Tensor, nbytes: int) -> None:
-        self.tensor: Tensor | None = tensor
-        self.nbytes = nbytes
-        self.values: list[Value] = []
-
-
-class Store:
-    """Keeps copies within a budget, evicting the oldest."""
-
-    OVERHEAD = 256  # What a tensor costs beyond its elements.
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.used = 0
-        self._blocks: deque[Block] = deque()
-
-    def keep(self, value: Value, tensor: Tensor, nbytes: int, on_device: bool = False) -> Block:
-        nbytes += self.OVERHEAD
-        while self._blocks and self.used + nbytes > self.budget:
-            self._evict(self._blocks.popleft())
-        copy = tensor.clone() if on_device or tensor.is_cpu else tensor.to("cpu")
-        block = Block(copy, nbytes)
-        block.values.append(value)
-        value.copy = copy
-        self._blocks.append(block)
-        self.used += nbytes
-        return block
-
-    def _evict(self, block: Block) -> None:
-        for value in block.values:
-            value.summary()
-            value.copy, value.source = None, _evicted
-        block.tensor = None
-        block.values.clear()
-        self.used -= block.nbytes
+evicted = gone(EVICTED)
 
 
 def loose_value(tensor: Tensor, layout: Layout) -> Value:

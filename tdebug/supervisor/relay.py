@@ -20,6 +20,7 @@ from tdebug.protocol import wire
 from tdebug.protocol.places import Place
 
 OUTPUT_LIMIT = 32 << 20
+BACKLOG_LIMIT = 20_000
 FIRST_CLIENT_SECONDS = 60
 GRACE_SECONDS = 1.0
 
@@ -98,7 +99,8 @@ class Supervisor:
 
     def _keep(self, piece: wire.Output) -> None:
         for outbox in self._outboxes:
-            outbox.put(piece)
+            if outbox.qsize() < BACKLOG_LIMIT:  # A front end that has stopped reading misses some.
+                outbox.put(piece)
         last = self._output[-1] if self._output else None
         if last and last.stderr == piece.stderr and len(last.data) < 1 << 14:
             self._output[-1] = wire.Output(last.data + piece.data, piece.stderr)

@@ -224,3 +224,9 @@ def output_shape(node: Any) -> tuple[int, ...] | None:
 def hollow(subclass: type[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:
     """A tensor with no storage, whose every op goes to the subclass."""
     return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype)
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor is a view of its storage."""
+    storage = tensor.untyped_storage()
+    return bool(_C._storage_Use_Count(storage._cdata) == 2)  # The tensor, and `storage` itself.

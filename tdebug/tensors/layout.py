@@ -10,7 +10,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout
 from tdebug.tensors import internals
 
-CHUNK = 1 << 19
+CHUNK = 1 << 18
 DENSE_LIMIT = 1 << 24
 _ORDINARY = (Tensor, nn.Parameter)
 

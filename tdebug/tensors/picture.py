@@ -31,7 +31,7 @@ def default_axes(shape: tuple[int, ...], hint: str) -> Axes:
         return Axes(rank - 1, rank - 3, rank - 2)
     if rank == 3 and hint in ("signal", "kernel"):
         return Axes(0 if hint == "kernel" else 1, None, 2)
-    if rank == 3 and not (hint == "image" and shape[0] == 3):
+    if rank == 3:
         return Axes(None, 1, 2)
     return Axes(0 if hint == "kernel" else 1 if rank > 4 else rank - 3, rank - 2, rank - 1)
 

@@ -1,6 +1,7 @@
 """Figures over a whole tensor, worked out in float64 a chunk at a time, on the tensor's own device."""
 
 import math
+import threading
 from collections import Counter
 
 import torch
@@ -14,6 +15,7 @@ from tdebug.tensors.layout import as_real, chunks, elements, is_ordinary
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 COUNTED_VALUES = 12
 DISTINCT_LIMIT = 100_000
+_threads = threading.local()
 
 
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -46,7 +48,7 @@ def summarize(tensor: Tensor, note: str = "") -> Stats:
     stats = Stats(note=note or ("magnitudes" if tensor.is_complex() else ""))
     count, mean, spread = 0, 0.0, 0.0  # `spread` is the root of the summed squared deviations, which cannot overflow.
     for chunk in chunks(tensor):
-        values = as_real(chunk).reshape(-1)
+        values, spare = _scratch(chunk)
         low: Number
         high: Number
         low, high = (float(end) for end in torch.aminmax(values))
@@ -63,7 +65,7 @@ def summarize(tensor: Tensor, note: str = "") -> Stats:
             low, high = int(low), int(high)
         size = values.numel()
         if low <= 0 <= high:
-            stats.zeros += size - int(torch.count_nonzero(values))
+            stats.zeros += size - int(torch.dot(signs := torch.sign(values, out=spare[:size]), signs))
         stats.min = low if stats.min is None else min(stats.min, low)
         stats.max = high if stats.max is None else max(stats.max, high)
         part_mean, part_spread = (float(low), 0.0) if low == high else _moments(values, max(-low, high))
@@ -77,12 +79,26 @@ def summarize(tensor: Tensor, note: str = "") -> Stats:
     return stats
 
 
+def _scratch(chunk: Tensor) -> tuple[Tensor, Tensor]:
+    """The chunk in float64, and as much room again. Fresh memory would cost more than all the arithmetic."""
+    size = chunk.numel()
+    if not chunk.is_cpu or chunk.is_complex():
+        values = as_real(chunk).reshape(-1).clone()
+        return values, torch.empty_like(values)
+    room = getattr(_threads, "room", None)
+    if room is None or room.shape[1] < size:
+        with torch.inference_mode(False):
+            room = _threads.room = torch.empty(2, size, dtype=torch.float64, device="cpu")
+    return room[0, :size].view(chunk.shape).copy_(chunk).view(-1), room[1, :size]
+
+
 def _moments(values: Tensor, largest: float) -> tuple[float, float]:
+    """The mean, and the root of the summed squared deviations. It overwrites `values`."""
     scale = 1.0 if 1e-100 < largest < 1e100 else largest
     if scale != 1.0:
-        values = values / scale
+        values /= scale
     mean = float(values.mean())
-    centred = values - mean
+    centred = values.sub_(mean)
     return mean * scale, math.sqrt(float(torch.dot(centred, centred))) * scale
 
 

@@ -22,7 +22,7 @@ from tdebug.ui.widgets import AsciiOnly
 
 
 class Debugger(App[str]):
-    """Its result is "quit", "detach", "leave" (running) or "refused"."""
+    """Its result is "quit", "detach", "leave" (running), "again" or "refused"."""
 
     CSS_PATH = "screen.tcss"
     AUTO_FOCUS = None

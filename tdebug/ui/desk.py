@@ -46,7 +46,7 @@ class Desk:
         self.left = Vertical(self.panes.calls_box, self.panes.source_box)
         self.drawer: Worker = Worker(self._crashed, lambda: self.panes.draw(lambda: self.drawer.behind))
         self.runner = Worker(self._crashed)
-        self.zoomed = self.typing = self._opened = False
+        self.zoomed = self.typing = self.can_relaunch = self._opened = False
         self._stop_seen: object = None
         self._moves = 0  # Commands given by key that have yet to finish.
         self._notes_seen: set[str] = set()
@@ -184,6 +184,9 @@ class Desk:
             self.console.at, self.console.patience = self.context.at if self._followed else None, patience
             self._post(self._finished, self.console.run(line), not echo)
 
+        if line == "restart" and self.can_relaunch and self.debuggee.status.state == "exited":
+            self.app.exit("again")
+            return
         if echo:
             self.box.say([Text.assemble((": ", ACCENT), (line, "bold"))])
             self.arrange()

@@ -35,6 +35,10 @@ class Keyboard:
             self.take(events.Key("escape", None))
         if event.key == "ctrl+c":
             threading.Thread(target=desk.debuggee.interrupt, daemon=True).start()
+            if desk.debuggee.status.state == "loading" or (
+                desk.debuggee.status.state != "running" and desk.runner.idle
+            ):
+                desk.say("there is nothing to pause; q quits", DIM)
         elif not desk.typing and event.key != "ctrl+p":
             key = event.character if event.is_printable and event.character else event.key
             if key in _AT_CURSOR or (self._waiting and key in COMMAND_KEYS):

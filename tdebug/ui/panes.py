@@ -34,6 +34,7 @@ class Panes:
         self.in_detail = False
         self.definition = False
         self.unread = False
+        self._diagnosed = -1
         self._tabs: list[tuple[int, Page]] = []
         self._drawn: dict[Any, list[Text]] = {}  # What there is to show once the program has gone.
 
@@ -66,6 +67,10 @@ class Panes:
             self._post(self.source_box.show, self._source())
         if not (paused and behind()):
             self._post(self.detail_box.show, self._detail())
+            revision = self.context.debuggee.status.revision
+            if paused and isinstance(self.page, FindingsPage) and self._diagnosed != revision:  # They mark their rows.
+                self._diagnosed = revision
+                self.context.later(self.calls.forget)
 
     def _source(self) -> Content:
         try:

@@ -19,9 +19,12 @@ EXIT_SECONDS = 2
 REPEATED_LINES = 20
 
 
-def show_screen(debuggee: Debuggee, commands: list[str], ascii: bool, theme: str | None) -> int:
-    """Returns the exit status."""
+def show_screen(
+    debuggee: Debuggee, commands: list[str], ascii: bool, theme: str | None, can_relaunch: bool
+) -> int | None:
+    """Returns the exit status, or None if the program has gone and the user wants it started again."""
     app = Debugger(debuggee, Look.of_terminal(True, ascii, theme), commands)
+    app.desk.can_relaunch = can_relaunch
     signalled: list[int] = []
 
     def hang_up(number: int) -> None:
@@ -38,6 +41,8 @@ def show_screen(debuggee: Debuggee, commands: list[str], ascii: bool, theme: str
 
     asyncio.new_event_loop().run_until_complete(run())
     status, choice = debuggee.status, app.return_value
+    if choice == "again":
+        return None
     if choice == "leave":
         with suppress(Refusal):
             debuggee.ask_all(requests.Resume("continue"))

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 
 from tdebug.recording import log
+from tdebug.recording.store import Store
+from tdebug.recording.values import Value
+from tdebug.tensors.layout import layout_of
 from tests.models import square
 
 
@@ -23,6 +26,18 @@ def test_an_evicted_tensor_keeps_its_statistics_and_says_so(debug):
     assert tensor["std"] == pytest.approx(std) and "evicted" in tensor["missing"]
     assert run.value("list(out.shape)") == [256, 64] and "evicted" in run.error("print out.sum()")
     assert "evicted" in run.error("map")
+
+
+def test_reusing_an_evicted_copy_spares_a_view_that_is_still_held():
+    store, held = Store(1 << 20), []
+    for number in range(20):
+        tensor = torch.full((50_000,), float(number))
+        value = Value(layout_of(tensor))
+        store.keep(value, tensor, tensor.nbytes)
+        held.append((value, value.read() if number % 2 else None, value.copy.data_ptr()))
+    assert all(value.summary().max == number for number, (value, _, _) in enumerate(held))
+    assert all(view is None or view.max() == number for number, (_, view, _) in enumerate(held))
+    assert held[5][2] == held[0][2] and store.used <= store.budget
 
 
 def test_a_tensor_over_the_budget_is_read_where_it_lives(debug):

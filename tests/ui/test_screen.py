@@ -86,6 +86,7 @@ def test_prints_interrupts_and_a_segfault(tmp_path):
         terminal.press(":", "while True: pass", "enter").see("working").press("ctrl+c").see("KeyboardInterrupt")
         (tmp_path / "go").touch()
         terminal.press("escape").see("? help").press("c").see("SIGSEGV", "noisy.py:24", "Noisy")
+        terminal.press("r").see("paused before").press("c").see("SIGSEGV")
         assert terminal.press("q").ends() == 128 + signal.SIGSEGV and terminal.restored
 
 

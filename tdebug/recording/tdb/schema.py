@@ -128,6 +128,7 @@ class Node(Struct, gc=False):
     leaf: int | None
     opaque: bool
     flows: dict[int, tuple[list[int | None], list[int | None]]]  # By pass: what arrived, and what was sent.
+    step: int = 0
 
 
 class Pass(Struct):
