@@ -41,7 +41,8 @@ def tensor_info(session: "Session", value: Value, name: str, role: Role, call: C
     node = gradients.node_of(recording, value)
     info = TensorInfo(
         handle=value.id, name=name, role=role, layout=value.layout, stats=value.summary(), missing=value.missing(),
-        grad_fn=node.name if node and not node.leaf else "", hint="" if name.startswith("grad") else _hint(recording, value),
+        grad_fn=node.name if node and not node.leaf else "",
+        hint="" if name.startswith("grad") else _hint(recording, value),
     )  # fmt: skip
     if value.stats is None and value.ends is not None:
         info.notes.append(f"its extremes were {float(value.ends[0]):.4g} and {float(value.ends[1]):.4g}")
