@@ -216,12 +216,6 @@ def read_source(request: ask.ReadSource, session: "Session") -> views.SourceText
     return lookup.source(session, request)
 
 
-@handles
-def inspect(request: ask.Inspect, session: "Session") -> tensors.TensorInfo:
-    value, info = session.handles[request.handle]
-    return describe.tensor_info(session, value, info.name, info.role)
-
-
 def _with_stats(session: "Session", handle: int) -> tuple[Any, tensors.Stats]:
     value, _ = session.handles[handle]
     return value.read(), value.summary() or tensors.Stats()

@@ -144,10 +144,6 @@ class ReadSource(Request[SourceText]):
     around: int = 40
 
 
-class Inspect(Request[TensorInfo]):
-    handle: int
-
-
 class ReadHistogram(Request[Histogram]):
     handle: int
     bins: int

@@ -18,7 +18,7 @@ from tdebug.client.debuggee import Debuggee
 from tdebug.render.text import Look
 from tdebug.ui.desk import Desk
 from tdebug.ui.keyboard import Keyboard
-from tdebug.ui.widgets import AsciiOnly
+from tdebug.ui.widgets import AsciiOnly, KeyDialog
 
 
 class Debugger(App[str]):
@@ -33,7 +33,6 @@ class Debugger(App[str]):
         self.animation_level = "none"
         self._ascii = [AsciiOnly()] if look.ascii else []
         self._first_commands = commands
-        self._posted: set[object] = set()
         self.desk = Desk(self, debuggee, look, self.post)
         self.keyboard = Keyboard(self.desk)
 
@@ -51,28 +50,25 @@ class Debugger(App[str]):
         self.desk.start(self._first_commands)
         self.set_interval(0.25, self.desk.tick)
 
-    @property
-    def settled(self) -> bool:
-        """Nothing is being run, fetched or drawn."""
-        return self.desk.runner.idle and self.desk.drawer.idle and not self._posted
-
     def post(self, work: Callable[..., object], *args: Any) -> None:
         """From any thread: run this on the event loop."""
 
         def run() -> None:
             work(*args)
-            self._posted.discard(run)
             self.keyboard.catch_up()
 
-        self._posted.add(run)
         with suppress(RuntimeError):  # The loop has closed.
             self._event_loop.call_soon_threadsafe(self.call_next, run)
 
     async def on_event(self, event: events.Event) -> None:
-        """Keys are taken here, not by bindings, so that those typed right after `:` reach the console."""
-        ours = isinstance(event, events.Key) and not event.is_forwarded and len(self.screen_stack) == 1
-        if not (ours and isinstance(event, events.Key) and self.keyboard.take(event)):
-            await super().on_event(event)
+        """Keys are taken here, not by bindings, so that each reaches what the one before it opened or uncovered."""
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            if isinstance(self.screen, KeyDialog):
+                self.screen.press(event.key)
+                return
+            if len(self.screen_stack) == 1 and self.keyboard.take(event):
+                return
+        await super().on_event(event)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self.desk.box.mode == "/" and self.desk.typing:

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 from rich.text import Text
-from textual import events
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
@@ -12,7 +11,7 @@ from tdebug.protocol.options import LoadOptions, Question, command_line
 from tdebug.render.text import DIM, SUSPECT, safe, wrap
 from tdebug.ui.keys import KEYS
 from tdebug.ui.page import MOVES
-from tdebug.ui.widgets import Content, Panel
+from tdebug.ui.widgets import Content, KeyDialog, Panel
 
 _LISTS = {"-a": "arguments", "-i": "inputs", "--define": "defines"}
 
@@ -21,7 +20,7 @@ def _plain(text: str, style: str = "") -> Text:
     return Text("\n").join(safe(Text(line, style)) for line in text.split("\n"))
 
 
-class Help(ModalScreen[None]):
+class Help(KeyDialog):
     def __init__(self, commands: list[Text]) -> None:
         super().__init__()
         self._commands, self._top = commands, 0
@@ -44,24 +43,22 @@ class Help(ModalScreen[None]):
         self._top = max(0, min(self._top + step, len(lines) - height))
         self._panel.show(Content(lines[self._top :], Text("Help", "bold"), hint="↑↓ scroll  space page  esc close"))
 
-    def on_key(self, event: events.Key) -> None:
-        event.stop()
+    def press(self, key: str) -> None:
         page = self._panel.room[1] - 1
-        if step := MOVES.get(event.key) or {"pagedown": page, "space": page, "pageup": -page}.get(event.key):
+        if step := MOVES.get(key) or {"pagedown": page, "space": page, "pageup": -page}.get(key):
             self._scroll(step)
-        elif self.is_current:
+        else:
             self.dismiss()
 
 
-class Leaving(ModalScreen[str]):
+class Leaving(KeyDialog):
     def compose(self) -> ComposeResult:
         choices = [("e", "end it"), ("l", "leave it running, and return later with tdebug attach"), ("esc", "stay")]
         lines = [Text.assemble((f"{key:>5}", "bold"), f"  {meaning}") for key, meaning in choices]
         yield Static(Text("\n").join([Text("The program is still alive.\n"), *lines]), classes="dialog")
 
-    def on_key(self, event: events.Key) -> None:
-        event.stop()
-        if (choice := {"e": "end", "l": "leave", "escape": ""}.get(event.key)) is not None and self.is_current:
+    def press(self, key: str) -> None:
+        if (choice := {"e": "end", "l": "leave", "escape": ""}.get(key)) is not None:
             self.dismiss(choice)
 
 

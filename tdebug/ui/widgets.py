@@ -10,6 +10,7 @@ from textual import events
 from textual.color import Color
 from textual.filter import LineFilter
 from textual.geometry import Region
+from textual.screen import ModalScreen
 from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Input
@@ -140,6 +141,13 @@ def _changed(old: Strip | None, new: Strip, y: int) -> Region:
                 break
             end -= after.cell_length
     return Region(min(start, end), y, max(1, abs(end - start)), 1)
+
+
+class KeyDialog(ModalScreen[str]):
+    """A dialog that is answered by single keys."""
+
+    def press(self, key: str) -> None:
+        raise NotImplementedError
 
 
 class AsciiOnly(LineFilter):

@@ -16,7 +16,8 @@ FINGERPRINT = """
     def fingerprint(model):
         import hashlib
         tensors = [t.to_local() if hasattr(t, "to_local") else t for t in model.state_dict().values()]
-        print("fingerprint", hashlib.sha256(b"".join(t.numpy().tobytes() for t in tensors)).hexdigest(), flush=True)
+        digest = hashlib.sha256(b"".join(t.numpy().tobytes() for t in tensors)).hexdigest()
+        print(f"fingerprint {digest}", flush=True)  # One string, or two ranks' words could interleave.
 """
 
 

@@ -163,7 +163,7 @@ def test_a_nan_from_numpy():
 def test_a_nan_comes_before_the_exception_that_it_causes():
     def forward(self, x):
         scale = self.fc(x).sqrt()  # here
-        return torch.distributions.Normal(scale, 1.0).rsample()
+        return torch.distributions.Normal(scale, 1.0, validate_args=True).rsample()
 
     report = check(net(forward, fc=nn.Linear(6, 3)), batch())
     (finding,) = [finding for finding in report.findings if finding.kind == FORWARD]

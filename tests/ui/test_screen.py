@@ -77,6 +77,13 @@ def test_a_tour_by_keyboard_and_mouse():
     eventually(lambda: not processes())
 
 
+def test_keys_that_arrive_together_keep_their_order():
+    with Terminal("demo", "lstm") as terminal:
+        terminal.see("paused before").press("?jq?q ").see("after smooth")
+        terminal.press("?q\x10").see("Search for commands").press("escape").until(lambda: "Search" not in terminal.text)
+        assert terminal.press("?qq").ends() == 0 and b"Traceback" not in terminal.received
+
+
 def test_prints_interrupts_and_a_segfault(tmp_path):
     with Terminal(write(tmp_path / "noisy.py", NOISY), cwd=tmp_path) as terminal:
         terminal.see("paused before").press("c").see("running").press("ctrl+c").see("interrupted")
