@@ -156,7 +156,7 @@ def gradient_flow(session: "Session", request: ReadGradients) -> GradientFlow:
             row for _, row in sorted(figures, key=lambda p: -math.inf if p[1].state == "nonfinite" else -(p[0] or 0))
         ]
     start = max(0, request.start)
-    scalar = "a fixed random gradient (a guess: no loss was given)" if this.guessed else this.label
+    scalar = "a random gradient (a guess; see --loss)" if this.guessed else this.label
     return GradientFlow(
         scalar + ("" if this.done else ", so far"), _thin(activations), _thin(parameters), start, len(rows),
         rows[start : start + min(request.count, ROW_LIMIT)],

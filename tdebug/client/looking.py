@@ -170,7 +170,7 @@ def calls(console: Console, text: str) -> Result:
     if text:
         debuggee.ask(requests.Filter(""))
     width = min(console.width, 100) - 8
-    columns = rows.call_columns(width, any(row.grad is not None for row in listed.rows))
+    columns = rows.call_columns(width, listed.rows)
     lines = [
         Text(
             fit("   call", width + 8 - rows.NUMBER * len(columns)) + "".join(f"{c:>{rows.NUMBER}}" for c in columns),

@@ -176,7 +176,7 @@ def legend(picture: Picture, look: Look, width: int) -> list[Text]:
     if any(not math.isfinite(value) for tile in picture.tiles for row in tile.rows for value in row):
         items.append(Text("N is NaN, I is Inf" if picture.style == "heat" else "NaN or Inf marked", FAULT))
     if picture.reduced:
-        items.append(Text("averaged" if picture.style == "rgb" else "largest of each block", DIM))
+        items.append(Text("averaged" if picture.style == "rgb" else "extreme of each block", DIM))
     return flow(items, width)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 
 from rich.text import Text
 
@@ -41,11 +42,20 @@ def _number(value: float | None, style: str = "") -> tuple[str, str]:
     return f"{text:>{NUMBER}}", FAULT if value is not None and not math.isfinite(value) else style
 
 
-def call_columns(width: int, gradients: bool) -> list[str]:
-    """The figures that fit at the right of each call."""
-    if width >= 46:
-        return ["std", "grad"] if gradients else ["std"]
-    return [] if width < 30 else ["grad"] if gradients else ["std"]
+def call_columns(width: int, listed: Collection[CallRow]) -> list[str]:
+    """The figures that fit at the right of each call. The shapes come first."""
+    columns = ["std", "grad"] if any(row.grad is not None for row in listed) else ["std"]
+    while columns and not all(_shape_fits(row, width - 2 - NUMBER * len(columns)) for row in listed):
+        del columns[0]
+    return columns
+
+
+def _indent(row: CallRow, room: int) -> str:
+    return " " * min(row.depth, room // 4)
+
+
+def _shape_fits(row: CallRow, room: int) -> bool:
+    return len(_indent(row, room)) + 2 + min(len(row.label), 8) + 1 + len(dimensions(row.shape)) <= room
 
 
 def call_row(row: CallRow, width: int, columns: list[str], current: bool = False) -> Text:
@@ -61,10 +71,8 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
     line = Text.assemble(("●", FAULT) if row.breakpoint else " ", ("▶", f"bold {GOOD}") if current else mark)
     room = width - 2 - NUMBER * len(columns)
     fold = {"open": "▾ ", "closed": "▸ ", "": "· " if row.kind != "module" else "  "}[row.fold]
-    indent = " " * min(row.depth, room // 4)
-    shape = dimensions(row.shape)
-    if len(indent) + 2 + min(len(row.label), 10) + 1 + len(shape) > room:
-        shape = ""  # Left out, since half a shape would mislead.
+    indent = _indent(row, room)
+    shape = dimensions(row.shape) if _shape_fits(row, room) else ""  # Half a shape would mislead.
     left = room - len(indent) - 2 - (len(shape) + 1 if shape else 0)
     label = fit(row.label, left, tail=True).rstrip()
     spare = left - Text(label).cell_len
@@ -99,7 +107,7 @@ def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
 
 def gradient_plots(flow: GradientFlow, width: int, height: int, look: Look) -> list[Text]:
     """`height` is for each of the two plots, with its title."""
-    lines = wrap(f"gradients of {flow.scalar}", width, SUSPECT if "guess" in flow.scalar else DIM)
+    lines = wrap(f"backward from {flow.scalar}", width, SUSPECT if "guess" in flow.scalar else DIM)
     for name, norms in (("activations", flow.activations), ("parameters", flow.parameters)):
         if norms:
             lines.append(Text.assemble((name, "bold"), ("  norm by depth, log scale", DIM)))
@@ -109,13 +117,13 @@ def gradient_plots(flow: GradientFlow, width: int, height: int, look: Look) -> l
 
 def gradient_heading(width: int, activations: bool, sort: str) -> Text:
     name = f"{'activation' if activations else 'parameter'} (by {sort})"
-    return Text(fit(name, width - 26) + f"{'norm':>13}{'grad/' + ('value' if activations else 'weight'):>13}", DIM)
+    return Text(fit(name, width - 21) + f"{'norm':>9}{'grad/' + ('value' if activations else 'weight'):>12}", DIM)
 
 
 def gradient_row(row: GradientRow, width: int) -> Text:
     state, style = _STATES[row.state]
-    figures = f"{state:>26}" if state else f"{figure(row.norm):>13}{figure(row.ratio):>13}"
-    return Text.assemble(fit(row.name, width - 26, tail=True), (figures, style))
+    figures = f"{state:>21}" if state else f"{figure(row.norm):>9}{figure(row.ratio):>12}"
+    return Text.assemble(fit(row.name, width - 22, tail=True), " ", (figures, style))
 
 
 def curves(losses: list[Point], norms: list[Point], width: int, height: int, look: Look) -> list[Text]:

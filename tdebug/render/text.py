@@ -85,7 +85,7 @@ def figure(number: float | None, digits: int = 3) -> str:
         return str(number)
     if math.isnan(number):
         return "NaN"
-    if 1e3 <= abs(number) < 1e6:
+    if 10**digits - 0.5 <= abs(number) < 1e6:
         return f"{number:.0f}"
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{number + 0.0:.{digits}g}")
 

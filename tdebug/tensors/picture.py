@@ -113,9 +113,12 @@ def _tile(values: Tensor, channel: int | None, result: Picture) -> Tile:
     dead = not (highs.any() or lows.any())
     if result.style == "line":
         return Tile(channel, [lows[0].tolist(), highs[0].tolist()], dead)
-    negative = -lows > highs  # The element of largest magnitude stands for its block, so no spike is hidden.
-    sources = torch.where(negative, low_places, high_places).tolist() if len(result.order) == 1 else []
-    return Tile(channel, torch.where(negative, lows, highs).tolist(), dead, sources)
+    # The element farthest from the usual stands for its block, so no spike or dip is hidden.
+    floor, ceiling = (float(ends.nanmedian().nan_to_num(0, 0, 0)) for ends in (lows, highs))
+    usual = min(max(0.0, floor), ceiling)
+    lower = usual - lows > highs - usual
+    sources = torch.where(lower, low_places, high_places).tolist() if len(result.order) == 1 else []
+    return Tile(channel, torch.where(lower, lows, highs).tolist(), dead, sources)
 
 
 def _pool(values: Tensor, height: int, width: int, sign: int) -> tuple[Tensor, Tensor]:

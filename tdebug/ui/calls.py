@@ -85,7 +85,7 @@ class Calls:
 
     def content(self, width: int, height: int, focused: bool) -> Content:
         scroller, known, stop = self.scroller, self._rows, self._context.debuggee.status.stop
-        columns = rows.call_columns(width, any(row.grad is not None for row in known.values()))
+        columns = rows.call_columns(width, known.values())
         lines = []
         for number in scroller.fit(scroller.total, height):
             row = known.get(number)

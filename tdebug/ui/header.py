@@ -36,7 +36,7 @@ def header(debuggee: Debuggee, width: int, busy: str) -> Text:
         where, *extras = reports.stop_heading(status.stop, status.kind == "run")
         calm = status.state == "paused" and status.stop.phase != "done" and status.stop.reason != "fault"
         right += [(0, Text.assemble(("paused " * calm, DIM), where))]
-        right += [(1 if extra.plain == "history" else 4, extra) for extra in extras]
+        right += [(1 if extra.plain in ("history", status.stop.phase) else 4, extra) for extra in extras]
         right.append((8, Text("" if status.stop.call is None else f"call {status.stop.call}", DIM)))
     elif status.state == "refused":
         right.append((0, Text("cannot open it", FAULT)))

@@ -72,8 +72,9 @@ def test_a_shape_is_whole_or_absent(width):
         std=1e-12,
         grad=123456.0,
     )
-    line = rows.call_row(row, width, rows.call_columns(width, True))
+    line = rows.call_row(row, width, rows.call_columns(width, [row]))
     assert line.cell_len == width and ("×" not in line.plain or "128×2048×14×14" in line.plain)
+    assert "×" in line.plain or width < 34
 
 
 def test_progress_bars_overwrite_themselves():

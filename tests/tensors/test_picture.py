@@ -25,6 +25,14 @@ def test_downsampling_hides_no_spike_and_no_nan(monkeypatch, shape, chunk):
         torch.testing.assert_close(tensor.view(-1)[torch.tensor(tile.sources)], torch.tensor(tile.rows), equal_nan=True)
 
 
+@pytest.mark.parametrize("level", [100.0, -100.0])
+def test_downsampling_hides_no_dip_towards_zero(level):
+    tensor = level + torch.rand(90, 90, generator=torch.Generator().manual_seed(0))
+    tensor[40, 7], tensor[3, 80] = 1, 3 * level
+    (tile,) = picture(tensor, "", ReadPicture(0, 20, 6)).tiles
+    assert 1 in pixels(tile) and 3 * level in pixels(tile)
+
+
 def test_channels_are_paged_sorted_and_marked():
     tensor = torch.ones(2, 100, 8, 8) * torch.arange(100).view(-1, 1, 1)
     first = picture(tensor, "", ReadPicture(0, 40, 12))
