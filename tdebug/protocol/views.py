@@ -37,7 +37,7 @@ class Finding(Struct, kw_only=True):
     source: str = ""
     classes: tuple[str, ...] = ()  # Those of its module, for `--ignore`.
     details: list[str] = []
-    consequences: list["Finding"] = []
+    consequences: "list[Finding]" = []  # Quoted whole, or Python 3.10 would not resolve it.
 
 
 class Shown(Struct, kw_only=True):

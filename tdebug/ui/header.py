@@ -39,7 +39,7 @@ def header(debuggee: Debuggee, width: int, busy: str) -> Text:
         right += [(1 if extra.plain in ("history", status.stop.phase) else 4, extra) for extra in extras]
         right.append((8, Text("" if status.stop.call is None else f"call {status.stop.call}", DIM)))
     elif status.state == "refused":
-        right.append((0, Text("cannot open it", FAULT)))
+        right.append((0, Text("a question", SUSPECT) if status.question else Text("cannot open it", FAULT)))
     else:
         right += [
             (0, Text(status.activity + "…", SUSPECT)),

@@ -186,20 +186,19 @@ class DiffPage(ListPage):
 
     def _maps(self, width: int, height: int) -> list[Text]:
         listed, look = self.context.ask(requests.ReadPair(self.scroller.cursor)), self.context.look
-        each, columns = (width - 4) // 3, []
+        each, headed, columns = (width - 4) // 3, 1 + (height > 10), []
         for info in listed:
-            column = flow([Text(info.name, "bold"), *tensors.summary(info)], each)[: 1 + (height > 10)]
-            column += [Text()] * (1 + (height > 10) - len(column))
+            facts = [Text(info.name, "bold"), *tensors.summary(info)]
             try:
-                request = requests.ReadPicture(info.handle, each, height - len(column) - 1, channel=self._channel)
+                request = requests.ReadPicture(info.handle, each, height - headed - 1, channel=self._channel)
                 picture = self.context.ask(request)
                 if picture.axes.tile is not None:
                     self._channel = picture.order[0]
-                    column[0] = Text.assemble((f"channel {self._channel}  ", DIM), column[0])
-                column += [*pictures.draw(picture, look), *pictures.legend(picture, look, each)]
+                    facts.insert(1, Text(f"channel {self._channel}", DIM))
+                body = [*pictures.draw(picture, look), *pictures.legend(picture, look, each)]
             except Refusal as refusal:
-                column += wrap(str(refusal), each, DIM)
-            columns.append(column)
+                body = wrap(str(refusal), each, DIM)
+            columns.append([*flow(facts, each), Text()][:headed] + body)
         return pictures.side_by_side(columns, each) if columns else []
 
     def key(self, key: str) -> bool:

@@ -103,6 +103,8 @@ class Panes:
 
     def _waiting(self, width: int, key: Any) -> list[Text]:
         status = self.context.debuggee.status
+        if status.question:
+            return []
         if status.state == "refused":
             return [*wrap(status.activity, width, FAULT), Text(), Text("Press r to try again.", DIM)]
         if status.state == "exited" and status.stop:

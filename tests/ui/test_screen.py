@@ -144,6 +144,19 @@ def test_it_asks_what_it_cannot_know(tmp_path):
         terminal.see("paused before Critic", "guessed inputs", "f32[2,7]")
 
 
+def test_a_saved_run_is_stepped_and_compared(tmp_path):
+    with Terminal("demo", "cnn", "-c", "c", "-c", "c", cwd=tmp_path) as terminal:
+        terminal.see("backward is done").command("save run.tdb", "wrote").press("q").ends()
+    with Terminal("run.tdb", cwd=tmp_path) as terminal:
+        terminal.see("recording", "backward is done").press("r").see("paused before")
+        terminal.press(" ", "2").see("after stem", "8 tiles").command("model", "live program").press("q").ends()
+    change = "--against=--setup 'model.blocks[0].norm2.eps = 0.01'"
+    with Terminal("diff", "run.tdb", ROOT / "sample_models/cnn.py", change, cwd=tmp_path) as terminal:
+        terminal.see("First divergence: blocks.0.norm2", "relative error", "B - A  channel 0")
+        terminal.press(".").see("B - A  channel 1").press("q").ends()
+    eventually(lambda: not processes())
+
+
 def test_a_bad_file_gets_one_message(tmp_path):
     with Terminal("absent.py", cwd=tmp_path) as terminal:
         assert terminal.ends() == 2 and terminal.restored

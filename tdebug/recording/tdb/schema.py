@@ -183,7 +183,7 @@ class Finding(Struct):
     source: str
     classes: tuple[str, ...]
     details: list[str]
-    consequences: list["Finding"]
+    consequences: "list[Finding]"
 
 
 class Scene(Struct, kw_only=True):
