@@ -171,7 +171,14 @@ class Evidence:
                 "makes a NaN" if value.has_nan() else "makes an Inf" if at_a_pole else f"overflows {value.layout.dtype}"
             )
             return f"In {'A' if overflows[0] else 'B'}, {op.name} at line {op.line} {what}."
-        return self.changed_constant or self._changed_weight()
+        modal = any(word in name for name in self._names for word in (*_DRAWS, "batch_norm"))
+        return self.changed_constant or (self.changed_mode if modal else "") or self._changed_weight()
+
+    @property
+    def changed_mode(self) -> str:
+        a, b = self.a.call, self.b.call
+        differs = a and b and a.training != b.training
+        return f"It is in training mode only in {'A' if a and a.training else 'B'}." if differs else ""
 
     def _changed_weight(self) -> str:
         if not (self.a.call and self.b.call and self.a.kind == self.b.kind and self.same_ops):
@@ -191,8 +198,8 @@ class Evidence:
         if not self.same_ops:
             ops = [_listed([op.name for op in work.steps]) for work in (a, b)]
             return f"Its own ops are {ops[0]} in A and {ops[1]} in B."
-        if a.call and b.call and a.call.training != b.call.training:
-            return f"It is in training mode only in {'A' if a.call.training else 'B'}."
+        if self.changed_mode:
+            return self.changed_mode
         if any(draw in name for name in self._names for draw in _DRAWS) and a.call and a.call.training:
             return "It draws random numbers, which may be what differs."
         return self._worst_step()

@@ -52,10 +52,9 @@ def forward_limit(gap: Gap, inflow: Inflow, evidence: Evidence) -> tuple[float, 
         limit = GAIN * came + evidence.rounding
     else:
         limit = SAME_CODE_GAIN * came + evidence.rounding * (1 if evidence.same_arithmetic else 4)
-        in_one_mode = not (evidence.a.call and evidence.b.call) or evidence.a.call.training == evidence.b.call.training
         # Rounding may send a token to another expert, and so even change a shape.
         unbounded = (evidence.single_kernel and not gap.mismatch) or (came and evidence.jumps and not gap.nonfinite)
-        if unbounded and in_one_mode and not evidence.same_arithmetic:
+        if unbounded and not (evidence.changed_mode or evidence.same_arithmetic):
             return max(limit, error), ""
     if gap.a and limit < error < math.inf:
         limit *= evidence.cancellation(gap.a, gap.typical)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tdebug.supervisor import registry
 from tests.support import TDEBUG, commands, eventually, processes, replies, require, tdebug, write
@@ -113,7 +114,7 @@ def test_breakpoint_with_no_terminal_prints_how_to_attach(tmp_path):
                 tdebug.breakpoint()
                 return super().forward(hidden)
         Net(1, 1)(torch.ones(1))
-        print(torch.nn.modules.module._has_any_global_hook() or "clean")
+        print(torch.nn.modules.module._global_forward_hooks or "clean")
     """
     words = [sys.executable, write(tmp_path / "job.py", script)]
     with subprocess.Popen(
@@ -197,6 +198,9 @@ RANKS = """
     distributed.destroy_process_group()
 """
 
+TOO_OLD = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU in this version of torch")
+PARALLEL = ["ddp", pytest.param("fsdp", marks=TOO_OLD)]
+
 
 @pytest.fixture
 def torchrun(tmp_path, monkeypatch):
@@ -227,7 +231,7 @@ def both_paused():
     return [(entry.rank, entry.state) for entry in registry.alive()] == [(0, "paused"), (1, "paused")]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", PARALLEL)
 def test_ranks_step_together_with_the_same_bits(torchrun, kind):
     plain = fingerprints(torchrun([], kind, "60").communicate(timeout=200)[0])
     job = torchrun(["-m", "tdebug", "run"], kind, "0.001")  # Any pause at all would outlast that timeout.
@@ -248,7 +252,7 @@ def test_ranks_step_together_with_the_same_bits(torchrun, kind):
     assert len(plain) == 2 and fingerprints(output) == plain and "own hooks" not in output
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", PARALLEL)
 def test_the_rank_that_made_the_nan_is_named(torchrun, kind):
     torchrun(["-m", "tdebug", "run", "--no-pause"], kind, "60", "4", "1")
     eventually(both_paused)

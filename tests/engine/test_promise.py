@@ -144,7 +144,8 @@ def test_nothing_is_left_behind():
     gc.collect()
     assert sum(type(thing) is torch.Tensor for thing in gc.get_objects()) <= tensors
     assert outputs and all(output() is None for output in outputs)
-    assert not nn.modules.module._has_any_global_hook() and torch._C._len_torch_function_stack() == 0
+    assert not nn.modules.module._global_forward_hooks and not nn.modules.module._global_forward_pre_hooks
+    assert torch._C._len_torch_function_stack() == 0
     assert (torch.autograd._engine_run_backward, torch.export.export) == (backward, export)
     assert len(model.head._forward_hooks) == 1 and all(parameter.grad is None for parameter in model.parameters())
     assert_same_bits([*model.state_dict().values(), torch.get_rng_state()], [*state.values(), rng])
