@@ -79,6 +79,8 @@ def run_script(program: Program) -> None:
             os.chdir(folder)
             debug()
         else:
+            if program.session is not None and os.getpid() == program.pid:
+                program.server.publish(step=program.session.engine.step)
             sys.exit(status[0])
 
 

@@ -5,6 +5,7 @@ is made again, recorded in full, before any weight has changed.
 """
 
 import math
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,8 @@ from tdebug.engine.control import Hit
 from tdebug.engine.recorder import Recorder
 from tdebug.engine.replay import Snapshot
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Finding, Point
+from tdebug.protocol.views import Finding, Point, Severity
+from tdebug.recording.gradients import gradient_of
 from tdebug.recording.log import Call, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import internals
@@ -62,10 +64,13 @@ class Watch:
         return finding
 
     def returned(self, call: Call) -> Finding | None:
-        outputs, script = call.outputs(), self._session.engine.settings.script
+        engine = self._session.engine
+        outputs, script = call.outputs(), engine.settings.script
         part_of_a_model = call.name and any(value.edge for value in outputs)  # Its loss will tell.
         if not self._on or part_of_a_model or id(call.module) in self._harmless:
             return None
+        if script and next(engine.recorder.callables[call.id].parameters(), None) is None:
+            return None  # A metric or a loss, whose NaN the script may well skip.
         with Quiet():
             for value in outputs:
                 if value.has_nan() if script else not value.finite():
@@ -109,17 +114,21 @@ class Watch:
             if engine.settings.script and deferred:
                 self._suspect = self._suspect or (recorder, this, leaves)
                 return None
-            return self._report(self._backward(this))
+            return self._report(self._backward(this, leaves))
 
-    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> Finding | None:
-        if self._suspect is None or not self._on or hasattr(optimizer, "found_inf"):  # A fused one skips by itself.
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> Finding | None:
+        if not self._on or hasattr(optimizer, "found_inf"):  # A fused one skips by itself.
             return None
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with Quiet():
-            if all_finite(_gradients([p for group in optimizer.param_groups for p in group["params"]])):
+            gradients = _gradients(parameters)
+            if math.isfinite(joint_norm(gradients)) or all_finite(gradients):
                 return None
+            if self._suspect is None:
+                return self._report(self._after_backward(parameters, frame))
             self._session.engine.recorder, this, _ = self._suspect
             self._suspect = None
-            return self._report(self._backward(this))
+            return self._report(self._backward(this, parameters))
 
     def failed(self, error: BaseException) -> Hit:
         """The place for a post-mortem."""
@@ -171,21 +180,51 @@ class Watch:
             hint=f"Run with --record, or with: break {info.root} if step == {call.step}",
         )  # fmt: skip
 
-    def _backward(self, this: Pass) -> Finding:
-        session = self._session
-        for snapshot in reversed(self._watched()[-REPEAT_LIMIT:]):
-            self._repeat(snapshot, this)
-        finding = trace_gradient(session.recording, this)
-        if finding is not None:
+    def _backward(self, this: Pass, leaves: list[Tensor]) -> Finding:
+        session, watched = self._session, self._watched()
+        for snapshot in reversed(watched):
+            if any(gradient_of(session.recording, output) for output in snapshot.call.outputs()):
+                self._repeat(snapshot, this)
+        if finding := trace_gradient(session.recording, this):
             return finding
-        received = torch.distributed.is_available() and torch.distributed.is_initialized()
+        leaf, subject = self._first_spoilt(leaves)
+        severity: Severity = "error"
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            severity, hint = "warning", "Look at the other ranks."
+            message = "This rank's own backward was finite: it received the NaN or Inf from another rank."
+        elif internals.tensor_hooks(leaf):
+            message = f"{subject}, though no op's backward was seen to make one."
+            hint = "Look at the tensor hook that was registered on it."
+        elif watched:
+            message = f"{subject}, but calling the model again did not repeat it."
+            hint = "Run with --record to trace every step."
+        else:
+            message = f"{subject}, though every term of this backward pass was finite."
+            hint = "Their sum overflowed, or .grad held it already: look at where the gradients are zeroed."
         return Finding(
-            kind="nonfinite-backward", severity="warning" if received else "error", module=None, file=this.file,
-            line=this.line, step=session.engine.step,
-            message="This rank's own backward was finite: it received the NaN or Inf from another rank." if received
-            else "A gradient holds a NaN or Inf, but calling the model again did not repeat it.",
-            hint="Look at the other ranks." if received else "Run with --record to trace every step.",
+            kind="nonfinite-backward", severity=severity, module=None, file=this.file, line=this.line,
+            step=session.engine.step, message=message, hint=hint,
         )  # fmt: skip
+
+    def _after_backward(self, parameters: list[Tensor], frame: FrameType | None) -> Finding:
+        engine = self._session.engine
+        this = next((this for this in reversed(engine.recording.passes) if not this.aside), None)
+        message = f"{self._first_spoilt(parameters)[1]}, and the optimizer is about to apply it."
+        hint = "No backward() made it: look at the code that fills .grad."
+        if this is not None:
+            message += f" It was finite when the backward() of line {this.line} ended."
+            hint = "Look at what scales or clips .grad in between: a division by a norm of 0 does this."
+        return Finding(
+            kind="nonfinite-backward", severity="error", module=None, step=engine.step, message=message, hint=hint,
+            file=frame.f_code.co_filename if frame else None, line=frame.f_lineno if frame else None,
+        )  # fmt: skip
+
+    def _first_spoilt(self, leaves: list[Tensor]) -> tuple[Tensor, str]:
+        """A leaf whose gradient is not finite, and the words for that."""
+        leaf = next(leaf for leaf in leaves if not all_finite(_gradients([leaf])))
+        roots = filter(None, (family.root() for family in self._session.engine.recorder.families.values()))
+        names = (name for root in roots for name, parameter in root.named_parameters() if parameter is leaf)
+        return leaf, f"The gradient of {next(names, f'a tensor of shape {list(leaf.shape)}')} holds a NaN or Inf"
 
 
 def _gradients(leaves: list[Tensor]) -> list[Tensor]:

@@ -131,6 +131,8 @@ def _judge(survey: Survey, cut: Call, fate: Fate, weights: list[Weight]) -> tupl
         return "warning", ""
     if Fate.PREDICTS in fate and not _mirrored(survey, weights):
         return "warning", ""
+    if survey.finished and all(weight.gradient is None for weight in survey.weights.values()):
+        return "warning", "No parameter has a gradient at all."
     return "note", "That is normal for a target, such as a teacher's or a moving average's."
 
 

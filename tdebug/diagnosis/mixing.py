@@ -18,6 +18,7 @@ from tdebug.diagnosis.dataflow import (
     PERMUTES,
     PRODUCTS,
     REDUCTIONS,
+    RESHAPES,
     SOFTMAXES,
     argument,
     names,
@@ -34,6 +35,7 @@ from tdebug.recording.structure import rebuild, tensors_in
 from tdebug.recording.values import Value
 
 _SEQUENTIAL = names("lstm gru rnn_tanh rnn_relu multi_head_attention_forward")
+_RESHAPED = ELEMENTWISE | REDUCTIONS | RESHAPES | names("expand repeat")
 
 
 @dataclass
@@ -162,11 +164,33 @@ def _mistake(survey: Survey, crossing: Crossing, call: Call, batch: Value) -> st
     if crossing.name in SOFTMAXES and not _scores_pairs(survey, call):
         return "This softmax runs over the batch: choose the axis of the classes or keys, usually dim=-1."
     pools_a_set = crossing.name in ("max", "amax") and argument(call, 1, "dim") == 0 and len(batch.layout.shape) == 2
-    if crossing.name in REDUCTIONS and not pools_a_set:
+    if crossing.name in REDUCTIONS and not (pools_a_set or _is_meant(survey, call, batch.layout.shape[0])):
         return "This reduces over the batch: give dim= the feature axes only, with keepdim=True."
     if crossing.name in ("normalize", "layer_norm"):
         return "This normalises over the batch: leave axis 0 out."
     return ""
+
+
+def _is_meant(survey: Survey, reduction: Call, size: int) -> bool:
+    """Whether it pools groups of samples, or its result is detached, kept in a buffer or appended as a feature."""
+    given = reduction.inputs()[0].layout.shape if reduction.inputs() else ()
+    if len(given) > 2 and 1 < given[0] < size == given[0] * given[1]:
+        return True
+    statistics = reduction.outputs()[:1]
+    for value in statistics:  # It grows, for as long as nothing but the statistic goes in.
+        for user in survey.users[value.id]:
+            if verb(user) in ("detach", "data", "cat"):
+                return True
+            if verb(user) in _RESHAPED and all(read in statistics for read in survey.reads[user.id][:2]):
+                statistics += [made for made in user.outputs() if made not in statistics]
+            elif any(_from_a_buffer(survey, read) for read in survey.reads[user.id]) and verb(user) in ("add", "lerp"):
+                return True
+    return False
+
+
+def _from_a_buffer(survey: Survey, value: Value) -> bool:
+    origin = source_of(survey.recording, value, ELEMENTWISE)[0]
+    return bool(origin.name) and not origin.layout.requires_grad
 
 
 def _scores_pairs(survey: Survey, softmax: Call) -> bool:

@@ -72,17 +72,13 @@ def quietly(rerun: Rerun) -> Iterator[nn.Module]:
     """The module to call. What it prints or warns of, the user has already seen."""
     with rerun.module() as module, redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # No op shows a forward that rebinds `.data`, calls backward, or draws from a generator of its own.
+        # No op shows a forward that rebinds `.data` or calls backward.
         held = [(p, p.data, p.grad) for p in module.parameters() if not nn.parameter.is_lazy(p)]
-        attributes = (attribute for part in module.modules() for attribute in vars(part).values())
-        dice = [(own, own.get_state()) for own in attributes if isinstance(own, torch.Generator)]
         try:
             for parameter, _, _ in held:
                 parameter.grad = None
             yield module
         finally:
-            for generator, state in dice:
-                generator.set_state(state)
             for parameter, data, gradient in held:
                 if parameter.layout is torch.strided and parameter.data_ptr() != data.data_ptr():
                     parameter.data = data

@@ -25,6 +25,7 @@ _TWICE = {
     "cross_entropy": ("softmax", "applies log_softmax itself"),
     "log_softmax": ("softmax", "applies softmax again"),
     "softmax": ("softmax", "applies softmax again"),
+    "logsumexp": ("softmax", "takes it for logits, as Categorical(logits=...) does"),
     "nll_loss": ("softmax", "expects log-probabilities"),
     "binary_cross_entropy_with_logits": ("sigmoid", "applies sigmoid itself"),
 }

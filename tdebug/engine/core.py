@@ -31,7 +31,7 @@ class Watcher(Protocol):
     def returned(self, call: Call) -> Finding | None: ...
     def backward_begins(self, this: Pass) -> Finding | None: ...
     def backward_ended(self, this: Pass) -> Finding | None: ...
-    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> Finding | None: ...
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> Finding | None: ...
 
 
 @dataclass
@@ -71,6 +71,7 @@ class Core:
         self.step = 0
         self.step_over = False  # A backward pass has ended this step.
         self.in_loss = False  # Ops outside modules may be part of a loss.
+        self.graph_waits = False  # An optimizer has stepped, yet ops may still add to an earlier root's graph.
         self.seen_module = False
         self.borrower: tuple[int, Visitor | None] | None = None
         self.muted = False  # Record, but never stop.
@@ -162,7 +163,7 @@ class Core:
         if state.stack:
             wanted = state.stack[-1].traced
         else:
-            wanted = threading.get_ident() == self.home and (self.in_loss or self._may_be_bare())
+            wanted = threading.get_ident() == self.home and (self.in_loss or self.graph_waits or self._may_be_bare())
         if wanted != state.tracing and not state.in_op and self.mode is not None:
             internals.place_mode(self.mode, wanted)
             state.tracing = wanted

@@ -30,6 +30,7 @@ class Engine(Core):
         self.guessed_loss = False
         self.in_optimizer = False
         self.failed_node: int | None = None
+        self._ever_backward = False
         self._installed = ExitStack()
 
     def install(self) -> None:
@@ -93,13 +94,13 @@ class Engine(Core):
             this = self.begin_pass("loss", outputs, seeds)
             this.guessed = self.guessed_loss
             this.file, this.line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
-            self.in_loss = False
+            self.in_loss = self.graph_waits = False
             self.trace()
             self._stop_for(self.watcher.backward_begins(this) if self.watcher else None, frame)
             if self.controller.awaits_parameters:
                 self.pause(Hit("step", self.last_event(), frame=frame, message="about to call backward()"))
             self.walk = Walk(self.recorder, this, self.emit)
-        walk = self.walk
+        walk, self._ever_backward = self.walk, True
         try:
             result = original(outputs, seeds, *rest, **options)
             with self._guarded():
@@ -133,14 +134,19 @@ class Engine(Core):
             return
         with self._guarded():
             frame = user_frame(internals.current_frame(1), self.outermost)
-            self._stop_for(self.watcher.optimizer_steps(optimizer) if self.watcher else None, frame)
-            self.in_loss, self.in_optimizer = False, True
+            self._stop_for(self.watcher.optimizer_steps(optimizer, frame) if self.watcher else None, frame)
+            self.in_loss, self.graph_waits, self.in_optimizer = False, False, True
             self.trace()
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.state.blind):
-            self.in_optimizer = False
-            self.recorder.tracker.forget_parameters()
+        if torch.compiler.is_compiling() or self.state.blind:
+            return
+        self.in_optimizer = False
+        self.recorder.tracker.forget_parameters()
+        if self.settings.script and self.seen_module and not self.state.stack:
+            self.step_over |= not self._ever_backward  # Its gradients come from `autograd.grad` alone.
+            self.graph_waits = self._ever_backward and self.recorder.awaits_backward()
+            self.trace()
 
     def _stop_for(self, finding: Finding | None, frame: Any) -> None:
         if finding is not None:

@@ -89,7 +89,8 @@ class Names:
 
 def describe(module: nn.Module, path: str, root: str) -> ModuleInfo:
     forward = module.__dict__.get("forward") or inspect.getattr_static(type(module), "forward", None)
-    file, line, arguments = _definition(forward) if "forward" in module.__dict__ else _class_definition(forward)
+    own = "forward" in module.__dict__
+    file, line, arguments = _definition(forward, False) if own else _class_definition(forward, True)
     classes = _classes(type(module))  # type: ignore[arg-type]
     builtin = is_torchs_file(file)
     return ModuleInfo(
@@ -113,13 +114,13 @@ def _classes(kind: type) -> tuple[str, ...]:
     return tuple(base.__name__ for base in kind.__mro__ if base not in (nn.Module, object)) or ("Module",)
 
 
-def _definition(forward: Any) -> tuple[str, int, tuple[str, ...]]:
-    bound = not isinstance(forward, staticmethod)
+def _definition(forward: Any, in_class: bool) -> tuple[str, int, tuple[str, ...]]:
     code = getattr(inspect.unwrap(getattr(forward, "__func__", forward)), "__code__", None)
     if code is None:
         return "", 0, ()
     names = code.co_varnames[: code.co_argcount]
-    return code.co_filename, code.co_firstlineno, names[1:] if bound and names[:1] == ("self",) else names
+    bound = not isinstance(forward, staticmethod) if in_class else names[:1] == ("self",)
+    return code.co_filename, code.co_firstlineno, names[bound:]
 
 
 _class_definition = cache(_definition)

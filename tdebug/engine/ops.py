@@ -121,7 +121,8 @@ class OpTracer(TorchFunctionMode):
         if self._state.stack or core.in_loss:
             return True
         # In a script of bare tensors, whatever adds to a graph is the model.
-        if core.seen_module or not torch.is_grad_enabled() or name in ESCAPES or name in _TENSOR_ATTRIBUTES:
+        unwanted = core.seen_module and not core.graph_waits
+        if unwanted or not torch.is_grad_enabled() or name in ESCAPES or name in _TENSOR_ATTRIBUTES:
             return False
         with Quiet():
             operands = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]

@@ -19,6 +19,7 @@ from tdebug.tensors import internals
 from tdebug.tensors.layout import is_ordinary
 
 SMALL_BUFFER = 1 << 16
+_GENERATORS = frozenset((torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState))
 _DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -76,9 +77,16 @@ class Shield:
         self._undo.close()
 
 
+def _with_own_generators(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a module's attributes, in which its random generators are copies too."""
+    if _GENERATORS.isdisjoint(map(type, state.values())):
+        return state.copy()
+    return {name: copy.deepcopy(held) if type(held) in _GENERATORS else held for name, held in state.items()}
+
+
 def _lend(module: nn.Module, state: dict[str, Any], buffers: dict[str, Tensor] | None = None) -> None:
     lent = {name: copy.copy(held) if type(held) in (list, dict, set) else held for name, held in state.items()}
-    module.__dict__.update(lent)
+    module.__dict__.update(_with_own_generators(lent))
     own = internals.own_buffers(module)
     for name, buffer in (buffers or own).items():
         if buffer is not None and is_ordinary(buffer):
@@ -108,7 +116,7 @@ class Snapshot:
 
     def visit(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """Note a module's state as the call finds it."""
-        state = module.__dict__.copy()
+        state = _with_own_generators(module.__dict__)
         buffers = None
         if internals.own_buffers(module) and module.training:
             with internals.Quiet():

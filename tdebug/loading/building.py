@@ -4,7 +4,7 @@ import ast
 import inspect
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from tdebug.loading import asking, syntax, values
-from tdebug.loading.constructing import Constructor, parameters_of, required_of, takes_any_keyword
+from tdebug.loading.constructing import Constructor, is_config_name, parameters_of, required_of, takes_any_keyword
 from tdebug.loading.errors import MissingArguments, Unavailable, describe, did_you_mean, headline, some
 from tdebug.loading.finding import Site, Survey, is_builder, resolve
 from tdebug.loading.placeholders import reason_of
@@ -127,6 +127,9 @@ class Builder:
             inner.sort(key=lambda site: all(site.scope.function != syntax.last_name(s.call.func) for s in own))
         usable = [site for site in own + inner if self._accepts(site.builder)]
         yield from (partial(self._from_site, site) for site in usable[:3])
+        bound = {name for step in self._script.top.own for name in syntax.binds(step.node)} - self._arguments.keys()
+        if configs := [name for name in required_of(builder) if name in bound and is_config_name(name)]:
+            yield partial(self._from_defaults, builder, node, configs)
         yield partial(self._from_defaults, builder, node)
 
     def _is_factory(self, name: str) -> bool:
@@ -165,13 +168,16 @@ class Builder:
         assignments = [step.node.lineno for step in scope.own if name in syntax.binds(step.node)]
         return Built(names[name], line or assignments[0], self._uses(scope, name))
 
-    def _from_defaults(self, builder: Any, node: ast.expr) -> Built:
+    def _from_defaults(self, builder: Any, node: ast.expr, own: Sequence[str] = ()) -> Built:
+        """`own` are the file's globals to pass for the parameters of the same names."""
         self._script.namespace[_CONSTRUCT] = self._constructor
-        call = ast.Call(ast.Name(_CONSTRUCT, ast.Load()), [node], [])
+        keywords = [ast.keyword(name, ast.Name(name, ast.Load())) for name in own]
+        call = ast.Call(ast.Name(_CONSTRUCT, ast.Load()), [node], keywords)
         names = self._script.prepare(self._script.top, call)
         model = self._script.build(call, names, typed=True)
         if parameters_of(builder):
             configs = "".join(f" and {name}()" for name in dict.fromkeys(self._constructor.configs))
+            configs += "".join(f" and the file's {name}" for name in own)
             given = "your -a, its defaults" if self._arguments else "its defaults"
             if configs or not self._arguments:
                 self._script.notes.append(f"Built {ast.unparse(node)} with {given}{configs}.")

@@ -38,6 +38,8 @@ def load_weights(model: object, name: str, notes: list[str]) -> None:
     with user_code(f"Loading {name}"):
         model.load_state_dict(fitting, strict=False)
     notes.append(f"Loaded {len(fitting)} of the model's {len(own)} tensors from {name}{place}.")
+    if rivals := [other or "its top level" for other, _, keys in readings if other != place and keys == sources]:
+        notes.append(f"{name} has other weights that fit as well, which were not loaded: {some(rivals)}")
     # safetensors keeps one name for tied weights, and the others are then loaded too.
     tied = {_address(own[key]) for key in fitting} - {None}
     problems = {

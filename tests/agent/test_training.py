@@ -1,9 +1,12 @@
 """Training loops, as `tdebug run` sees them."""
 
+import copy
 import gc
 import itertools
+import random
 from contextlib import suppress
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -89,6 +92,92 @@ def test_gradients_that_the_script_mends_are_no_fault(train):
     model = with_middle(lambda self, x: x.square().sqrt())
     mend = lambda: [parameter.grad.nan_to_num_() for parameter in model.parameters()]  # noqa: E731
     assert train(loop(model, 9, zeros_at(5), between=mend), pause=False).debuggee.status.stop.reason == "exit"
+
+
+def test_a_gradient_spoilt_after_backward_stops_before_the_weights_change(train):
+    model = nn.Linear(4, 1, bias=False)
+    normalise = lambda: model.weight.grad.data.div_(model.weight.grad.norm())  # noqa: E731
+    stop = train(loop(model, 9, zeros_at(5), between=normalise), pause=False)("where")["stop"]
+    assert cause(stop)[:2] == (5, "nonfinite-backward") and finite(model)
+    assert "of weight holds" in stop["finding"]["message"] and "was finite when" in stop["finding"]["message"]
+
+
+def test_a_script_that_fills_its_gradients_by_hand(train):
+    model = nn.Linear(4, 1, bias=False)
+
+    def script():
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(9):
+            (model.weight.grad,) = torch.autograd.grad(square(model(zeros_at(5)(step))).sqrt(), model.weight)
+            optimizer.step()
+
+    assert cause(train(script, pause=False)("where")["stop"])[:2] == (5, "nonfinite-backward") and finite(model)
+
+
+@pytest.mark.parametrize("record", [False, True])
+def test_a_tensor_hook_that_spoils_a_gradient_is_pointed_at(train, record):
+    model = nn.Linear(4, 1, bias=False)
+    model.weight.register_hook(lambda gradient: gradient / gradient.norm())
+    finding = train(loop(model, 9, zeros_at(5)), pause=False, record=record)("where")["stop"]["finding"]
+    assert finding["step"] == 5 and "tensor hook" in finding["hint"] and finite(model)
+
+
+def test_a_nan_in_the_backward_of_one_of_many_root_calls(train):
+    cell = Custom(lambda self, h: (self.fc(h[0]).tanh().square() * h[1]).sqrt(), fc=nn.Linear(4, 4))
+
+    def script():
+        optimizer, h = torch.optim.SGD(cell.parameters(), lr=0.01), torch.ones(8, 4)
+        for position in range(40):
+            h = cell((h, float(position != 1)))
+        h.sum().backward()
+        optimizer.step()
+
+    assert cause(train(script, pause=False)("where")["stop"]) == (0, "nonfinite-backward", "", "sqrt")
+
+
+def test_a_nan_from_a_metric_or_a_skipped_loss_is_no_fault(train):
+    model, criterion, metric = nn.Linear(4, 4), nn.MSELoss(), Custom(lambda self, x: x * 0 / 0)
+
+    def script():
+        for step in range(4):
+            output = model(torch.randn(8, 4))
+            metric(output.detach())
+            if (loss := criterion(output, torch.full((8, 4), torch.nan if step == 2 else 0))).isfinite():
+                loss.backward()
+
+    assert train(script, pause=False).debuggee.status.stop.reason == "exit"
+
+
+def test_an_op_after_another_models_step_is_traced(train):
+    forger, critic = nn.Linear(4, 4, bias=False), nn.Linear(4, 1)
+
+    def script():
+        optimizers = [torch.optim.SGD(part.parameters(), lr=0.01) for part in (critic, forger)]
+        for turn in range(4):
+            fake = forger(zeros_at(2)(turn))
+            for optimizer, prepare in zip(optimizers, (torch.Tensor.detach, lambda x: x.square().sqrt())):
+                optimizer.zero_grad()
+                critic(prepare(fake)).mean().backward()
+                optimizer.step()
+
+    finding = train(script, pause=False)("where")["stop"]["finding"]
+    assert (finding["step"], finding["op"]) == (5, "sqrt") and "x.square().sqrt()" in finding["source"]
+
+
+@pytest.mark.parametrize("make", [torch.Generator, random.Random, numpy.random.default_rng, numpy.random.RandomState])
+def test_a_modules_own_generator_is_repeated_and_left_alone(train, make):
+    def draw(own):
+        return torch.rand(1, generator=own).item() if make is torch.Generator else own.random()
+
+    model = with_middle(lambda self, x: x * torch.tensor(2.0 - 3 * (draw(self.own) == draws[3])).log())
+    model[1].own = make()
+    twin = copy.deepcopy(model[1].own)
+    draws = [draw(twin) for _ in range(5)]
+    run = train(loop(model, 9))
+    run("print model(x)")
+    assert cause(run("continue")["stop"])[::3] == (3, "log")
+    run("findings")
+    assert draw(model[1].own) == draws[4]
 
 
 def test_a_fault_that_depends_on_the_modules_state_and_the_rng_is_repeated(train):

@@ -183,3 +183,11 @@ def test_a_recurrence_makes_gradients_explode():
 
 def test_raw_data_saturates_a_tanh():
     named(check(mlp(6, 32, 2, act=nn.Tanh), batch() * 1000), "dead-units", "saturated", module="1", marked=False)
+
+
+def test_a_model_that_cannot_learn_at_all():
+    def forward(self, x):
+        prediction = self.fc(x).detach().requires_grad_()  # here
+        return nn.functional.mse_loss(prediction, x)
+
+    named(check(net(forward, fc=nn.Linear(6, 6)), batch()), "no-gradient", "No parameter has a gradient")

@@ -95,6 +95,42 @@ def test_samples_that_meet(forward, phrase):
     named(check(model, x), "batch-mixing", phrase)
 
 
+def quantises(self, x):
+    scale = x.abs().max().detach() / 127
+    return self.fc(x + ((x / scale).round() * scale - x).detach())
+
+
+def appends_the_spread(self, x):
+    spread = (x.var(0) + 1e-8).sqrt().mean().expand(len(x), 1)
+    return self.fc(torch.cat([x[:, 1:], spread], 1))
+
+
+def keeps_a_running_mean(self, x):
+    mean = x.mean(0)
+    self.running.mul_(0.9).add_(0.1 * mean)
+    return self.fc(x - mean)
+
+
+def makes_prototypes(self, x):
+    return torch.cdist(x, self.fc(x).view(4, 2, -1).mean(1))
+
+
+@pytest.mark.parametrize("forward", [quantises, appends_the_spread, keeps_a_running_mean, makes_prototypes])
+def test_samples_that_are_meant_to_meet(forward):
+    model, x = net(forward, fc=nn.Linear(6, 6)), batch()
+    model.register_buffer("running", torch.zeros(6))
+    x[0] *= 4
+    assert [(found.kind, found.severity) for found in check(model, x).findings] == [("batch-mixing", "note")]
+
+
+def test_probabilities_given_as_logits():
+    def forward(self, x):
+        chances = self.fc(x).softmax(-1)  # here
+        return -torch.distributions.Categorical(logits=chances).log_prob(LABELS).mean()
+
+    named(check(net(forward, fc=nn.Linear(6, 3)), batch()), "double-softmax", "logits")
+
+
 def test_mixing_is_found_behind_batchnorm_and_dropout():
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3), nn.Softmax(0))
     named(check(model, batch()), "batch-mixing", module="4", marked=False)

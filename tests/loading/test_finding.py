@@ -185,3 +185,21 @@ def test_example_inputs_are_for_the_main_model_only(folder):
     folder.write(TWO + "net = Net()\nexample_inputs = torch.ones(5, 99)")
     assert folder.load().args[0].shape == folder.load("net.py:Net").args[0].shape == (5, 99)
     assert folder.load("net.py:Critic").args[0].shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "arguments", "width"),
+    [("Config(5)", [], 5), ("Config(5)", ["config.width=7"], 7), ("Config(int(open('absent').read()))", [], 3)],
+)
+def test_the_files_own_config_is_used(folder, value, arguments, width):
+    folder.write(f"""
+        class Config:
+            def __init__(self, width=3): self.width = width
+
+        config = {value}
+
+        class Wide(nn.Linear):
+            def __init__(self, config): super().__init__(config.width, 2)
+    """)
+    loaded = folder.load(arguments=arguments)
+    assert loaded.model.in_features == width and ("the file's config" in " ".join(loaded.notes)) == (width != 3)

@@ -47,7 +47,9 @@ def test_checkpoints_as_people_save_them(folder, trained, wrap):
     torch.save(wrap(trained.state_dict()), "w.pt")
     loaded = folder.load(weights="w.pt", inputs=["6"])
     torch.testing.assert_close(loaded.model.state_dict(), trained.state_dict())
-    assert loaded.notes[-1].startswith("Loaded 4 of the model's 4")
+    notes = [note for note in loaded.notes if "fit as well" not in note]
+    assert notes[-1].startswith("Loaded 4 of the model's 4")
+    assert (notes != loaded.notes) == ("ema" in wrap({}))
 
 
 def test_other_formats(folder, trained, monkeypatch):
