@@ -87,7 +87,8 @@ def _paginate(result: Picture, stack: Tensor, request: ReadPicture, width: int, 
             if math.prod(grid(result.size)) >= channels:
                 break
     result.across, down = grid(result.size)
-    energy = torch.cat([_energy(part) for part in stack.split(max(1, CHUNK // (rows * columns)))])
+    parts = stack.split(max(1, CHUNK // (rows * columns)))
+    energy = torch.tensor([each for part in parts for each in _energies(part)], dtype=torch.float64)
     order = energy.argsort(descending=True, stable=True) if request.by_energy else torch.arange(channels)
     each = result.across * down
     result.pages = math.ceil(channels / each)
@@ -97,10 +98,11 @@ def _paginate(result: Picture, stack: Tensor, request: ReadPicture, width: int, 
     result.order = result.order or order[result.page * each :][:each].tolist()
 
 
-def _energy(planes: Tensor) -> Tensor:
+def _energies(planes: Tensor) -> list[float]:
+    """Python's floats, as small tensors kept between the large temporaries would stop the heap from being reused."""
     if len(planes) > 1:
-        return as_real(planes).square().sum((1, 2)).cpu()
-    return torch.tensor([sum(float(as_real(chunk).square().sum()) for chunk in chunks(planes))], dtype=torch.float64)
+        return as_real(planes).square().sum((1, 2)).tolist()
+    return [sum(float(as_real(chunk).square().sum()) for chunk in chunks(planes))]
 
 
 def _tile(values: Tensor, channel: int | None, result: Picture) -> Tile:
