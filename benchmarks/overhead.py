@@ -69,15 +69,15 @@ def main():
     parser.add_argument("workloads", nargs="*", default=["resnet", "gpt2", "tiny"])
     parser.add_argument("--peers", metavar="PYTHON", help="time the peers, with a Python that has them installed")
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--skip", default="?", metavar="TEXT", help="leave out the tools with this in their name")
+    parser.add_argument("--only", default="", metavar="TEXT", help="time just the tools with this in their name")
     options = parser.parse_args()
+    if options.peers:
+        tools = {peer: ([options.peers], peer) for peer in PEERS}
+    else:
+        tools = {name: (command, "plain") for name, command in OURS.items()}
+    contenders = {"plain": ([options.peers or sys.executable], "plain")}
+    contenders |= {name: tool for name, tool in tools.items() if options.only in name}
     for workload in options.workloads:
-        contenders = {"plain": ([options.peers or sys.executable], "plain")}
-        if options.peers:
-            contenders |= {peer: ([options.peers], peer) for peer in PEERS}
-        else:
-            contenders |= {name: (command, "plain") for name, command in OURS.items()}
-        contenders = {name: contender for name, contender in contenders.items() if options.skip not in name}
         many = 10 if workload == "tiny" and not options.peers else 1
         report(workload, measure(workload, contenders, options.rounds * many))
 

@@ -36,6 +36,7 @@ class Recorder:
 
     def next_step(self, step: int) -> None:
         self.tracker.forget_parameters()
+        self.tracker.forget_the_dead()
         self.graph.next_step(step)
         self.identities, self._listed = [], set()
 

@@ -125,6 +125,10 @@ class Tracker:
                 memory.borrowed = []
                 memory.writes += 1
 
+    def forget_the_dead(self) -> None:
+        self._seen = {key: seen for key, seen in self._seen.items() if seen.tensor() is not None}
+        self._memories = {key: memory for key, memory in self._memories.items() if memory.owner() is not None}
+
     def _copy_limit(self) -> int:
         """One tensor may not push most of the history out."""
         return WATCHED_COPY_LIMIT if self.watching else self._store.budget // 3

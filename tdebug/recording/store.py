@@ -25,7 +25,7 @@ class Block:
 
 
 class Store:
-    """Evicts the oldest copy, or an old one whose memory fits the new one."""
+    """Once full, it evicts the oldest copy, or one in the older half whose memory fits the new one."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -38,7 +38,7 @@ class Store:
         alike = room = None
         if nbytes > REUSE_BYTES and not value.layout.kind and not on_device:
             alike = self._alike.setdefault((tensor.shape, tensor.stride(), tensor.dtype), deque())
-            room = self._reuse(alike) if self.used + nbytes > self.budget else None
+            room = self._reuse(alike) if self._ever + nbytes > self.budget else None
         while self._blocks and (self.used + nbytes > self.budget or self._blocks[0].tensor is None):
             self._evict(self._blocks.popleft())
         if room is not None:
@@ -57,7 +57,7 @@ class Store:
     def _reuse(self, alike: deque[Block]) -> Tensor | None:
         while alike and alike[0].tensor is None:
             alike.popleft()
-        if not alike or self._ever - alike[0].position < self.budget * 3 // 4:
+        if not alike or self._ever - alike[0].position < self.budget // 2:
             return None
         room = alike[0].tensor
         self._evict(alike.popleft())

@@ -46,26 +46,29 @@ def joint_norm(tensors: list[Tensor]) -> float:
 
 def summarize(tensor: Tensor, note: str = "") -> Stats:
     stats = Stats(note=note or ("magnitudes" if tensor.is_complex() else ""))
+    if not tensor.is_contiguous():  # Order is nothing to these figures, and memory is quickest read in its own.
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     count, mean, spread = 0, 0.0, 0.0  # `spread` is the root of the summed squared deviations, which cannot overflow.
     for chunk in chunks(tensor):
         values, spare = _scratch(chunk)
+        exact = chunk.view(-1) if chunk.dtype == torch.float32 and chunk.is_contiguous() else values  # Half the bytes.
         low: Number
         high: Number
-        low, high = (float(end) for end in torch.aminmax(values))
+        low, high = map(float, torch.aminmax(exact))
         if not (math.isfinite(low) and math.isfinite(high)):
             stats.nan += int(values.isnan().sum())
             stats.inf += int(values.isinf().sum())
-            values = values[values.isfinite()]
+            values = exact = values[values.isfinite()]
             if not values.numel():
                 continue
-            low, high = (float(end) for end in torch.aminmax(values))
+            low, high = map(float, torch.aminmax(values))
         if chunk.dtype == torch.int64:  # Float64 rounds these above 2**53.
-            low, high = (int(end) for end in torch.aminmax(chunk))
+            low, high = map(int, torch.aminmax(chunk))
         elif not (chunk.is_floating_point() or chunk.is_complex()):
             low, high = int(low), int(high)
         size = values.numel()
-        if low <= 0 <= high:
-            stats.zeros += size - int(torch.dot(signs := torch.sign(values, out=spare[:size]), signs))
+        if low <= 0 <= high:  # A chunk is small enough for float32 to count exactly.
+            stats.zeros += size - int(torch.dot(signs := torch.sign(exact, out=spare.view(exact.dtype)[:size]), signs))
         stats.min = low if stats.min is None else min(stats.min, low)
         stats.max = high if stats.max is None else max(stats.max, high)
         part_mean, part_spread = (float(low), 0.0) if low == high else _moments(values, max(-low, high))
@@ -97,9 +100,13 @@ def _moments(values: Tensor, largest: float) -> tuple[float, float]:
     scale = 1.0 if 1e-100 < largest < 1e100 else largest
     if scale != 1.0:
         values /= scale
-    mean = float(values.mean())
-    centred = values.sub_(mean)
-    return mean * scale, math.sqrt(float(torch.dot(centred, centred))) * scale
+    total, squares = float(values.sum()), float(torch.dot(values, values))
+    mean = total / values.numel()
+    if total * mean < squares / 2:
+        squares -= total * mean
+    else:  # That subtraction would cancel, so centre the values first.
+        squares = float(torch.dot(values.sub_(mean), values))
+    return mean * scale, math.sqrt(squares) * scale
 
 
 def histogram(tensor: Tensor, stats: Stats, bins: int) -> Histogram:
