@@ -1,8 +1,10 @@
 """The commands that act on the run: `set`, `backward EXPR` and `dump`."""
 
 import ast
+import dis
 import io
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -17,7 +19,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Shown
 from tdebug.recording.gradients import grad_out
 from tdebug.recording.log import Event
-from tdebug.recording.structure import tensors_in
+from tdebug.recording.structure import rebuild, tensors_in
 from tdebug.recording.values import Value
 
 if TYPE_CHECKING:
@@ -80,17 +82,40 @@ def assign(session: "Session", statement: str, at: int | None) -> Shown:
         edit.replace_gradient(walk, call, output, new)
         return _edited(session, name, new)
     is_output = event.when == "after"
-    if live is None or not any(old is t for t in tensors_in(live.output if is_output else (live.args, live.kwargs))):
+    held = None if live is None else live.output if is_output else (live.args, live.kwargs)
+    if live is None or not any(old is tensor for tensor in tensors_in(held)):
         raise Refusal(
             f"{call.title} has already run, so only its output can be changed (to change x, stop before it)"
             if is_output
             else f"{name} is not an input of {call.title}"
         )
+    if is_output and call.in_place and _drops_result(live.frame):
+        raise Refusal(f"{call.title} wrote in place and this line drops its result: set it where it is next used")
     replacement = scope.evaluate(source, scope.place(at), graph="live" if call.grad_enabled else None)
     with torch.set_grad_enabled(call.grad_enabled):
         new = edit.edited_copy(old, index, replacement)
-    edit.replace_activation(recorder, live, old, new, is_output)
+    edit.replace_activation(recorder, live, old, new, is_output, _position(name, held, is_output))
     return _edited(session, name, new)
+
+
+def _drops_result(frame: FrameType | None) -> bool:
+    """Whether the call that this frame is making is a statement of its own."""
+    if frame is None:
+        return False
+    ahead = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    return next((name for name in ahead if name != "CALL"), "") == "POP_TOP"  # Python 3.11 may call in PRECALL.
+
+
+def _position(name: str, held: Any, is_output: bool) -> int | None:
+    """Which of a call's tensors the name stands for. None if it is a variable of the user's, and so means them all."""
+    distinct = rebuild(held, Tensor.detach)
+    tensors = tensors_in(distinct)
+    names = {"out": distinct} if is_output else {"x": tensors[0], "args": distinct[0], "kwargs": distinct[1]}
+    try:
+        chosen = eval(name, names)
+    except NameError:
+        return None
+    return next((position for position, tensor in enumerate(tensors) if tensor is chosen), None)
 
 
 def _edited(session: "Session", name: str, tensor: Tensor) -> Shown:

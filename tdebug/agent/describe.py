@@ -107,11 +107,19 @@ def named_results(call: Call) -> list[tuple[str, Any]]:
     return list(leaves(call.result, "out")) if call.done and not call.error else []
 
 
+def _names_by_value(named: list[tuple[str, Any]]) -> dict[Value, list[str]]:
+    found: dict[Value, list[str]] = {}
+    for name, part in named:
+        if isinstance(part, Value):
+            found.setdefault(part, []).append(name)
+    return found
+
+
 def named_gradients(recording: Recording, call: Call, which: str) -> list[tuple[str, Value]]:
     """`grad_out` for each output, or `grad_in` for each input. The first goes by the plain name."""
     named = named_results(call) if which == "grad_out" else call.named_arguments()
     share = gradients.grad_out if which == "grad_out" else gradients.grad_in
-    found = [(name, share(recording, call, value)) for name, value in named if isinstance(value, Value)]
+    found = [(names[0], share(recording, call, value)) for value, names in _names_by_value(named).items()]
     present = [(name, gradient) for name, gradient in found if gradient]
     return [(f"{which} of {name}" if n else which, gradient) for n, (name, gradient) in enumerate(present)]
 
@@ -138,6 +146,9 @@ def call_detail(session: "Session", call: Call) -> CallDetail:
         detail.notes += ["it returns its input, so its gradient includes other later uses of that"] * bool(
             recording.passes
         )
+    for value, names in _names_by_value(call.named_arguments()).items():
+        if len(names) > 1 and gradients.grad_in(recording, call, value):
+            detail.notes.append(f"{', '.join(names)} are one tensor, so its grad_in is the sum for them all")
     hidden = 0
     for role, named in groups:
         for name, part in named:

@@ -7,7 +7,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import ReadGradients, ReadGraph
 from tdebug.protocol.views import GradientFlow, GradientRow, GraphRow, GraphRows
 from tdebug.recording import graph
-from tdebug.recording.gradients import grad_out, gradient_of, node_gradient, parameters_read
+from tdebug.recording.gradients import grad_out, gradient_of, node_gradient, node_of, parameters_read
 from tdebug.recording.log import Call, Node, Recording
 from tdebug.recording.values import Value
 
@@ -108,13 +108,14 @@ def _gradient_row(name: str, call: int | None, value: Value, gradient: Value | N
 
 
 def _gradient_tables(recording: Recording, step: int) -> tuple[list[GradientRow], list[GradientRow]]:
-    activations, first_use = [], dict[str, tuple[Call, Value]]()
+    activations, first_use = [], dict[tuple[int | None, str], tuple[int | None, Value]]()
+    owners = {id(module): id(model) for model in recording.models for module in model.modules}
     for call in recording.calls.values():
         if call.step != step or call.kind == "aten":
             continue
         if call.kind == "module":
             for value in parameters_read(recording, call).values():
-                first_use.setdefault(value.name, (call, value))
+                first_use.setdefault((owners.get(id(call.module)), value.name), (call.id, value))
         if call.leaf and (call.kind == "module" or _only_ops(recording, call)):
             for value in [value for value in call.outputs() if value.edge][:1]:
                 activations.append(_gradient_row(call.title, call.id, value, grad_out(recording, call, value)))
@@ -122,7 +123,11 @@ def _gradient_tables(recording: Recording, step: int) -> tuple[list[GradientRow]
     for model in recording.models:
         prefix = model.name + "/" if len(recording.models) > 1 else ""
         for name, value in model.parameters.items():
-            user = first_use[name][0].id if name in first_use else None
+            user, read = first_use.get((id(model), name), (None, value))
+            if (leaf := node_of(recording, value)) and leaf.step > step:  # A later step has listed the model afresh.
+                if user is None:
+                    continue
+                value = read
             parameters.append(_gradient_row(prefix + name, user, value, gradient_of(recording, value)))
     parameters.sort(key=lambda row: math.inf if row.call is None else row.call)
     if not recording.models or not parameters:

@@ -180,6 +180,10 @@ class Difference:
         lone = [sum(m.b is None for m in matches), sum(m.a is None for m in matches)]
         if any(lone):
             remarks.append(f"Calls with no partner, which count as their parents' own: {lone[0]} in A, {lone[1]} in B.")
+        for a, b in ((m.a, m.b) for m in matches if m.a and m.b and m.a.parent is None):
+            if len(a.outputs()) != len(b.outputs()):
+                counts = f"{len(a.outputs())} tensors in A and {len(b.outputs())} in B"
+                remarks.append(f"{a.title} returns {counts}. The extra ones were not compared.")
         if blind := sum(not row.gap.exact for row in self._rows):
             remarks.append(
                 f"{blind:,} of {len(self._rows):,} pairs could be compared only by their statistics, so a difference "
@@ -197,6 +201,8 @@ def _why_no_gradients(a: Recording, b: Recording) -> str:
         return f"Gradients were not compared: there is no finished backward pass in {' or '.join(lacking)}."
     if passes[0][-1].guessed != passes[1][-1].guessed:
         return f"Gradients were not compared: only {'B' if passes[0][-1].guessed else 'A'} has a loss (see --loss)."
+    if passes[0][-1].guessed and len(passes[0][-1].seeds) != len(passes[1][-1].seeds):
+        return "Gradients were not compared: backward started from other outputs on each side (see --loss)."
     return ""
 
 

@@ -1,5 +1,6 @@
 """`set`: the run goes on as if a hook had returned an edited copy."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ def edited_copy(old: Tensor, index: Any, new: Any) -> Tensor:
     return copy
 
 
-def replace_activation(recorder: Recorder, live: Live, old: Tensor, new: Tensor, output: bool) -> None:
+def replace_activation(
+    recorder: Recorder, live: Live, old: Tensor, new: Tensor, output: bool, position: int | None
+) -> None:
+    """A tensor may be there several times. `position` chooses one, counting all the call's tensors."""
     call = live.call
     # The copy belongs to the call that was edited if it is the output, and to the caller if it is an input.
     parent = call if output and call.kind == "module" else recorder.recording.get(call.parent)
@@ -44,8 +48,10 @@ def replace_activation(recorder: Recorder, live: Live, old: Tensor, new: Tensor,
         siblings.insert(siblings.index(call.id), siblings.pop())
     recorder.recording.reshaped += 1
 
+    positions = itertools.count()
+
     def swap(tensor: Tensor) -> Tensor:
-        return new if tensor is old else tensor
+        return new if position in (next(positions), None) and tensor is old else tensor
 
     if output:
         live.output = rebuild(live.output, swap)

@@ -41,7 +41,7 @@ def summary(info: TensorInfo) -> list[Text]:
     if stats and info.layout.numel > 1:
         items += [labelled(name, figure(getattr(stats, name))) for name in _FIGURES]
     elif stats and stats.min is not None:
-        items.append(Text(figure(stats.min, 6)))
+        items.append(Text(str(stats.min) if isinstance(stats.min, int) else figure(stats.min, 6)))
     return [*items, *_faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
 
 
@@ -170,12 +170,15 @@ def _diagram(layout: Layout, letters: list[str], width: int) -> list[Text]:
 
 def histogram(counted: Histogram, width: int, height: int, log: bool) -> list[Text]:
     if counted.values:
-        room, most = max(4, width - 24), max(counted.counts)
+        wide = max(8, *(len(str(value)) for value in counted.values))
+        room, most = max(4, width - wide - 16), max(counted.counts)
         lines = [
-            Text.assemble(f"{value:>8} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT))
+            Text.assemble(
+                f"{value:>{wide}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT)
+            )
             for value, count in zip(counted.values, counted.counts)
         ]
-        return lines + [Text(f"  others {counted.others:>9}", DIM)] * bool(counted.others)
+        return lines + [Text(f"{'others':>{wide}} {counted.others:>9}", DIM)] * bool(counted.others)
     if len(counted.counts) == 1:
         lines = wrap(f"Every finite element is {figure(counted.low, 6)}.", width, DIM)
     else:

@@ -64,6 +64,8 @@ def summarize(tensor: Tensor, note: str = "") -> Stats:
             low, high = map(float, torch.aminmax(values))
         if chunk.dtype == torch.int64:  # Float64 rounds these above 2**53.
             low, high = map(int, torch.aminmax(chunk))
+        elif chunk.dtype == torch.uint64:  # Torch cannot compare these, so they are shifted into int64.
+            low, high = (int(end) + 2**63 for end in torch.aminmax(chunk.view(torch.int64) ^ -(2**63)))
         elif not (chunk.is_floating_point() or chunk.is_complex()):
             low, high = int(low), int(high)
         size = values.numel()
@@ -149,13 +151,13 @@ def _value_counts(tensor: Tensor) -> Counter[int] | None:
 def locate(tensor: Tensor, stats: Stats, what: str) -> list[int]:
     """The index of the first minimum, maximum or NaN; with no NaN, "nan" finds the first Inf."""
     wanted = stats.min if what == "min" else stats.max
-    passed = 0
+    wide, passed = tensor.dtype in (torch.int64, torch.uint64), 0
     for chunk in chunks(tensor):
-        values = (chunk if chunk.dtype == torch.int64 else as_real(chunk)).reshape(-1)
+        values = (chunk.view(torch.int64) if wide else as_real(chunk)).reshape(-1)
         if what == "nan":
             hits = values.isnan() if stats.nan else values.isinf()
         elif wanted is not None:
-            hits = values == wanted
+            hits = values == ((wanted + 2**63) % 2**64 - 2**63 if wide else wanted)
         else:
             break
         if hits.any():

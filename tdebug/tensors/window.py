@@ -21,7 +21,7 @@ def write(element: complex) -> str:
         return f"{element:g}"
     if 1e-3 <= abs(element) < 1e5:
         return f"{element:.4f}" if abs(element) < 10 else f"{element:.5g}"
-    return f"{element:.2e}"
+    return f"{element:.0f}" if 1e5 <= abs(element) < 1e7 else f"{element:.2e}"
 
 
 def plane(tensor: Tensor, index: list[int], axes: list[int | None]) -> Tensor:

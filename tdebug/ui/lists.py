@@ -6,7 +6,7 @@ from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Comparison, GraphRow
 from tdebug.render import pictures, reports, rows, tensors
-from tdebug.render.text import DIM, GOOD, flow, wrap
+from tdebug.render.text import DIM, GOOD, fit, flow, wrap
 from tdebug.ui.page import Context, Page, Scroller
 
 
@@ -188,7 +188,7 @@ class DiffPage(ListPage):
         listed, look = self.context.ask(requests.ReadPair(self.scroller.cursor)), self.context.look
         each, headed, columns = (width - 4) // 3, 1 + (height > 10), []
         for info in listed:
-            facts = [Text(info.name, "bold"), *tensors.summary(info)]
+            facts = [Text(fit(info.name, each).rstrip(), "bold"), *tensors.summary(info)]
             try:
                 request = requests.ReadPicture(info.handle, each, height - headed - 1, channel=self._channel)
                 picture = self.context.ask(request)

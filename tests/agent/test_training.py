@@ -81,6 +81,14 @@ def test_a_condition_on_a_value_starts_the_recording_midway(train, flag, name):
     assert run("continue")["stop"]["reason"] == "exit"
 
 
+def test_the_last_gradients_are_still_listed_in_the_next_step(train):
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1))
+    run = train(loop(model, 3, every=2))
+    assert run("backward", "next", "layer")["stop"]["step"] == 1
+    norms = [row["norm"] for row in run("grads")["gradients"]]
+    assert norms == pytest.approx([parameter.grad.norm().item() for parameter in model.parameters()], rel=1e-5)
+
+
 def test_a_nan_made_in_backward_stops_before_the_weights_change(train):
     model = with_middle(lambda self, x: x.square().sqrt())
     run = train(loop(model, 9, zeros_at(5), every=4), pause=False)

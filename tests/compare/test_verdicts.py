@@ -259,3 +259,15 @@ def test_positions_too_large_for_bfloat16_are_found(compare):
     model = around(lambda x: x + torch.arange(1000, 1064, dtype=x.dtype)[:, None].sin())
     found = compare(model, model, torch.randn(64, 8), dtype=torch.bfloat16).first_divergence
     assert found.module == "1" and "grows most in its sin" in found.note
+
+
+def test_an_extra_output_is_remarked_on(compare):
+    class Both(torch.nn.Linear):
+        def forward(self, x):
+            return (super().forward(x), x * self.weight[0])[: self.count]
+
+    one = Both(8, 2)
+    two, one.count = copy.deepcopy(one), 1
+    two.count = 2
+    found = compare(one, two, torch.randn(4, 8))
+    assert found.first_divergence is None and "returns 1 tensors in A and 2 in B" in " ".join(found.notes)

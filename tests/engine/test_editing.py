@@ -54,6 +54,32 @@ def test_keywords_and_parts_of_a_result_can_be_edited(debug):
     assert run.value("out.tolist(), x.tolist()") == [[110, 100], [0, 0]]
 
 
+@pytest.mark.parametrize(("name", "expected"), [("x", 110), ("args[-1]", 101), ("kwargs['third']", 11)])
+def test_one_of_several_arguments_that_are_the_same_tensor(debug, name, expected):
+    class Digits(nn.Module):
+        def forward(self, first, second, third):
+            return first + 10 * second + 100 * third
+
+    model = Custom(lambda self, x: self.digits(x, x, third=x), digits=Digits())
+    run = debug(model, torch.ones((), requires_grad=True))
+    run("step", f"set {name} = 0", "continue")
+    assert run.value("out.item()") == expected
+    text = [run("continue", "select digits"), run.text("info")][1]
+    assert text.count("grad_in of") == 1 and "are one tensor" in text
+
+
+def test_the_result_of_an_in_place_op_is_edited_only_if_it_is_used(debug):
+    def body(self, x):
+        y = x.clone()
+        y.mul_(2)
+        y += 1
+        return y
+
+    run = debug(Custom(body), torch.ones(2))
+    assert "drops its result" in [run("stepi", "stepi"), run.error("set out = 0")][1]
+    assert [run("stepi", "set out[0] = 7", "continue"), run.value("out.tolist()")][1] == [7, 3]
+
+
 def test_an_edit_that_cannot_apply_says_why(debug):
     run = debug(Net(), image())
     run("layer")

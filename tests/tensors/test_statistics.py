@@ -137,3 +137,10 @@ def test_a_window_and_a_preview_show_the_right_elements():
 def test_channels_last():
     found = layout_of(torch.empty(2, 3, 4, 5).to(memory_format=torch.channels_last))
     assert found.channels_last and not found.contiguous
+
+
+def test_the_ends_of_uint64_are_exact():
+    tensor = torch.from_numpy(numpy.array([2**63 + 7, 2**64 - 1, 2**63 + 5], dtype=numpy.uint64))
+    stats = statistics.summarize(tensor)
+    assert (stats.min, stats.max) == (2**63 + 5, 2**64 - 1)
+    assert [statistics.locate(tensor, stats, end) for end in ("min", "max")] == [[2], [1]]
