@@ -23,7 +23,7 @@ $(VENV)/ready: constraints-dev.txt pyproject.toml
 	touch $@
 
 bench: $(VENV)/ready bench-peers
-	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/overhead.py --rounds 30
 	$(BIN)/python -m benchmarks.screen
 	$(BIN)/python -m benchmarks.growth
 

@@ -75,6 +75,7 @@ def main():
         tools = {peer: ([options.peers], peer) for peer in PEERS}
     else:
         tools = {name: (command, "plain") for name, command in OURS.items()}
+        tools["not watched at all: a second plain process"] = [sys.executable], "plain"
     contenders = {"plain": ([options.peers or sys.executable], "plain")}
     contenders |= {name: tool for name, tool in tools.items() if options.only in name}
     for workload in options.workloads:

@@ -170,15 +170,15 @@ def _diagram(layout: Layout, letters: list[str], width: int) -> list[Text]:
 
 def histogram(counted: Histogram, width: int, height: int, log: bool) -> list[Text]:
     if counted.values:
-        wide = max(8, *(len(str(value)) for value in counted.values))
-        room, most = max(4, width - wide - 16), max(counted.counts)
+        pad = max(8, *(len(str(value)) for value in counted.values))
+        room, most = max(4, width - pad - 16), max(counted.counts)
         lines = [
             Text.assemble(
-                f"{value:>{wide}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT)
+                f"{value:>{pad}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT)
             )
             for value, count in zip(counted.values, counted.counts)
         ]
-        return lines + [Text(f"{'others':>{wide}} {counted.others:>9}", DIM)] * bool(counted.others)
+        return lines + [Text(f"{'others':>{pad}} {counted.others:>9}", DIM)] * bool(counted.others)
     if len(counted.counts) == 1:
         lines = wrap(f"Every finite element is {figure(counted.low, 6)}.", width, DIM)
     else:
