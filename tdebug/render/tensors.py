@@ -173,9 +173,7 @@ def histogram(counted: Histogram, width: int, height: int, log: bool) -> list[Te
         pad = max(8, *(len(str(value)) for value in counted.values))
         room, most = max(4, width - pad - 16), max(counted.counts)
         lines = [
-            Text.assemble(
-                f"{value:>{pad}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT)
-            )
+            Text.assemble(f"{value:>{pad}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT))
             for value, count in zip(counted.values, counted.counts)
         ]
         return lines + [Text(f"{'others':>{pad}} {counted.others:>9}", DIM)] * bool(counted.others)
