@@ -26,7 +26,6 @@ class TensorPage(Page):
         self._table_top = 0
         self._links = Scroller()
         self._targets: list[int | None] = []
-        self._info: TensorInfo | None = None
         self._page = 1
 
     @property
@@ -40,7 +39,7 @@ class TensorPage(Page):
     def draw(self, width: int, height: int, focused: bool) -> list[Text]:
         detail = self.context.detail()
         listed, chosen = self.context.tensors()
-        info = self._info = listed[chosen]
+        info = listed[chosen]
         lines = [Text.assemble((detail.title, "bold"), "  ", (detail.settings, DIM))]
         if self._view != "values":
             lines += tensors.about(detail, width)[: max(1, height // 8)]
@@ -100,7 +99,7 @@ class TensorPage(Page):
         return lines
 
     def key(self, key: str) -> bool:
-        indexer, info = self._indexer, self._info
+        indexer = self._indexer
         if key in ("[", "]"):
             self.context.choose(1 if key == "]" else -1, relative=True)
         elif key in _VIEWS:
@@ -112,8 +111,9 @@ class TensorPage(Page):
             return self._links.key(key) or key == "enter"
         elif key == "l":
             self._log = not self._log
-        elif key in _JUMPS and info is not None:
-            self.context.later(lambda: self._locate(requests.Locate(info.handle, _JUMPS[key])))  # type: ignore[arg-type]
+        elif key in _JUMPS:
+            self._view = "values"
+            self.context.later(lambda: self._locate(_JUMPS[key]))
         elif key in ("R", "C"):
             indexer.cycle(self._axes, key == "C", optional=False)
         elif key in MOVES or key in ("pageup", "pagedown"):
@@ -124,11 +124,12 @@ class TensorPage(Page):
             return indexer.key(key)
         return True
 
-    def _locate(self, request: requests.Locate) -> None:
-        index = self.context.ask(request)
-        if self._info is not None and self._indexer.fit(self._info.layout.shape):
+    def _locate(self, what: str) -> None:
+        listed, chosen = self.context.tensors()  # The key may have come before the pane was drawn.
+        index = self.context.ask(requests.Locate(listed[chosen].handle, what))  # type: ignore[arg-type]
+        if self._indexer.fit(listed[chosen].layout.shape):
             self._axes = [None, None, *range(len(index))][-2:]
-        self._indexer.index, self._view = index, "values"
+        self._indexer.index = index
 
     def click(self, x: int, y: int) -> None:
         if self._view != "values" and 0 <= y - self._table_top < min(self._table.height, self._table.total):
