@@ -85,8 +85,11 @@ class Terminal:
 
     def command(self, line, *expected):
         """Type a line in the console, wait for these texts, and leave the console."""
-        self.press(":", line, "enter").see("esc leave", *expected)
-        return self.press("escape").see("? help")
+        return self.press(":", line, "enter").see(*expected).leave_prompt()
+
+    def leave_prompt(self):
+        """The footer must change first and change back, or the next key could join Escape as one sequence."""
+        return self.see("esc leave").press("escape").see("? help")
 
     def click(self, text):
         row = next(number for number, line in enumerate(self.screen.display) if text in line)

@@ -65,10 +65,10 @@ def test_a_tour_by_keyboard_and_mouse():
             lambda: "/short" in terminal.text and "norm1" not in terminal.text[:2500]
         )
         terminal.press("escape").see("norm1 BatchNorm2d")
-        terminal.press(":", "until blocks.1.sh", "tab").see("until blocks.1.shortcut").press("escape").see("? help")
+        terminal.press(":", "until blocks.1.sh", "tab").see("until blocks.1.shortcut").leave_prompt()
         terminal.command("6 * 7 + 4200", "4242").press(":", "up").until(
             lambda: terminal.text.count(": 6 * 7 + 4200") == 2
-        ).press("escape").see("? help")
+        ).leave_prompt()
         terminal.press("?").see("Running", "esc close").press("q").see("? help")
         terminal.press("ctrl+p").see("Search for commands").press("restart").see("Load the file again").press("enter")
         terminal.see("paused before ShapeNet").resize(80, 24)
@@ -92,7 +92,7 @@ def test_prints_interrupts_and_a_segfault(tmp_path):
         assert b"owned" not in terminal.received and b"]\x1b[31m" not in terminal.received
         terminal.press(":", "while True: pass", "enter").see("working").press("ctrl+c").see("KeyboardInterrupt")
         (tmp_path / "go").touch()
-        terminal.press("escape").see("? help").press("c").see("SIGSEGV", "noisy.py:24", "Noisy")
+        terminal.leave_prompt().press("c").see("SIGSEGV", "noisy.py:24", "Noisy")
         terminal.press("r").see("paused before").press("c").see("SIGSEGV")
         assert terminal.press("q").ends() == 128 + signal.SIGSEGV and terminal.restored
 
@@ -183,7 +183,7 @@ def test_a_training_run_is_plotted_paused_typed_at_and_left(tmp_path):
             optimizer.step()
     """
     with Terminal("run", write(tmp_path / "train.py", script)) as terminal:
-        terminal.see("name?").press(">", "Ada", "enter").see("paused before Linear").press("escape").see("? help")
+        terminal.see("name?").press(">", "Ada", "enter").see("paused before Linear").leave_prompt()
         terminal.press("c").see("gradient norm", "it/s", "hello Ada").press("ctrl+c").see("interrupted")
         assert terminal.press("q").see("still alive").press("l").ends() == 0
     eventually(lambda: [entry.state for entry in registry.alive()] == ["running"])

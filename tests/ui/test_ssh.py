@@ -51,7 +51,7 @@ def test_a_killed_connection_is_returned_to(ssh):
     assert [entry.state for entry in registry.alive()] == ["paused"]
     with ssh("attach") as terminal:
         terminal.see("after stem").press("6").see("said before")
-        terminal.press(":", "up").see(": break head", "esc leave").press("escape").see("? help")
+        terminal.press(":", "up").see(": break head").leave_prompt()
         terminal.press("backspace").see("before stem", "history").press("c").see("after head", "breakpoint 1")
         assert terminal.press("q").ends() == 0
     eventually(lambda: not processes())
