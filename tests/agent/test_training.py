@@ -150,7 +150,7 @@ def test_a_nan_from_a_metric_or_a_skipped_loss_is_no_fault(train):
         for step in range(4):
             output = model(torch.randn(8, 4))
             metric(output.detach())
-            if (loss := criterion(output, torch.full((8, 4), torch.nan if step == 2 else 0))).isfinite():
+            if (loss := criterion(output, torch.full((8, 4), torch.nan if step == 2 else 0.0))).isfinite():
                 loss.backward()
 
     assert train(script, pause=False).debuggee.status.stop.reason == "exit"
