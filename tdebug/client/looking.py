@@ -85,7 +85,7 @@ def layout(console: Console, expression: str) -> Result:
 def values(console: Console, argument: str) -> Result:
     expression, options = _options(argument, "axes=", "at=")
     found = _resolve(console, expression)
-    rank, at = len(found.layout.shape), options.get("at", "")
+    rank, at = len(found.readable_shape), options.get("at", "")
     axes = _integers(options.get("axes", "")) or [*range(rank)][-2:]
     row, column = [None, None, *axes][-2:]
     if at in ("min", "max", "nan"):

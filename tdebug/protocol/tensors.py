@@ -84,6 +84,12 @@ class TensorInfo(Struct, kw_only=True):
     gradient: int | None = None  # The handle of its gradient.
     hint: str = ""  # What its axes probably mean: "image", "kernel" or "signal".
 
+    @property
+    def readable_shape(self) -> tuple[int, ...]:
+        """A nested or large sparse tensor is read as one row, whose length only the program knows."""
+        as_row = self.stats and ("end to end" in self.stats.note or "stored" in self.stats.note)
+        return (1 << 62,) if as_row else self.layout.shape
+
 
 class Histogram(Struct):
     """Bins of equal width over the finite elements, or, with `values`, a count for each commonest value."""

@@ -67,13 +67,14 @@ class TensorPage(Page):
             return wrap(f"No histogram: {refusal}.", width, DIM)
         return tensors.histogram(counted, width, height, self._log)
 
+    def _fit(self, info: TensorInfo) -> None:
+        shape = info.readable_shape
+        if self._indexer.fit(shape):
+            self._axes, self._corner = [None, None, *range(len(shape))][-2:], [0, 0]
+
     def _values(self, info: TensorInfo, width: int, height: int, focused: bool) -> list[Text]:
         indexer = self._indexer
-        shape = info.layout.shape
-        if info.stats and ("end to end" in info.stats.note or "stored" in info.stats.note):
-            shape = (1 << 62,)  # The elements that can be read are not laid out as the tensor is.
-        if indexer.fit(shape):
-            self._axes, self._corner = [None, None, *range(len(shape))][-2:], [0, 0]
+        self._fit(info)
         indexer.drawn(tuple(self._axes))
         margin = tensors.index_text(indexer.index, tuple(self._axes)).cell_len
         sizes = max(1, height - 1), max(1, (width - margin) // (18 if "complex" in info.layout.dtype else tensors.CELL))
@@ -81,7 +82,7 @@ class TensorPage(Page):
         for side, (axis, size) in enumerate(zip(self._axes, sizes)):
             if axis is not None:  # Scroll just far enough to keep the cursor in view.
                 start = min(max(self._corner[side], corner[axis] - size + 1), corner[axis])
-                self._corner[side] = corner[axis] = max(0, min(start, shape[axis] - size))
+                self._corner[side] = corner[axis] = max(0, min(start, indexer.shape[axis] - size))
         window = self.context.ask(requests.ReadWindow(info.handle, corner, self._axes[0], self._axes[1], *sizes))
         return tensors.grid(window, width, indexer.index if focused or self._view else None, indexer.stepped)
 
@@ -127,8 +128,7 @@ class TensorPage(Page):
     def _locate(self, what: str) -> None:
         listed, chosen = self.context.tensors()  # The key may have come before the pane was drawn.
         index = self.context.ask(requests.Locate(listed[chosen].handle, what))  # type: ignore[arg-type]
-        if self._indexer.fit(listed[chosen].layout.shape):
-            self._axes = [None, None, *range(len(index))][-2:]
+        self._fit(listed[chosen])
         self._indexer.index = index
 
     def click(self, x: int, y: int) -> None:

@@ -23,6 +23,12 @@ def test_python_commands_and_variables(debug):
     assert run.value("'\\udc80'") == "\\udc80" and "has not returned" in [run("step"), run.error("out")][1]
 
 
+def test_values_reads_a_sparse_tensor_too_large_to_make_dense(debug):
+    at = torch.arange(700)
+    run = debug(nn.Identity(), torch.sparse_coo_tensor(torch.stack([at, at]), 1000.0 + at, (100_000, 100_000)))
+    assert "1001" in run.text("values x") and "1699" in run.text("values x --at max")
+
+
 def test_a_hidden_variable_is_pointed_out(debug):
     run = debug(Net(), image())
     assert "frame.x" in [run("until blocks.0.norm"), run.text("x")][1]

@@ -84,6 +84,18 @@ def test_keys_that_arrive_together_keep_their_order():
         assert terminal.press("?qq").ends() == 0 and b"Traceback" not in terminal.received
 
 
+def test_a_jump_reaches_the_maximum_of_a_sparse_tensor_too_large_to_make_dense(tmp_path):
+    source = """
+        import torch
+        model = torch.nn.Identity()
+        at = torch.arange(700)
+        example_inputs = (torch.sparse_coo_tensor(torch.stack([at, at]), 1000.0 + at, (100_000, 100_000)),)
+    """
+    with Terminal(write(tmp_path / "sparse.py", source)) as terminal:
+        terminal.see("max 1699").press("M").see("v back", "1698")
+        assert terminal.press("q").ends() == 0
+
+
 def test_prints_interrupts_and_a_segfault(tmp_path):
     with Terminal(write(tmp_path / "noisy.py", NOISY), cwd=tmp_path) as terminal:
         terminal.see("paused before").press("c").see("running").press("ctrl+c").see("interrupted")
