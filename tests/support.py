@@ -14,7 +14,7 @@ import pytest
 from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
-from tdebug.protocol.launch import Launch, Script
+from tdebug.protocol.launch import Launch, ScriptOptions
 from tdebug.protocol.views import Stop
 from tdebug.render.text import Look
 
@@ -104,7 +104,7 @@ class Driver:
             session.server.publish(state="paused", serial=10**6, stop=EXIT)
             session._serve()
 
-        return cls(Launch(kind="run", target="test", script=Script(argv=[], **script)), work)
+        return cls(Launch(kind="run", target="test", script=ScriptOptions(argv=[], **script)), work)
 
     def attempt(self, line):
         result = self.console.run(line)

@@ -105,7 +105,7 @@ def catch(request: ask.Catch, session: "Session") -> bool:
 
 
 @handles
-def evaluate(request: ask.Evaluate, session: "Session") -> views.Shown:
+def evaluate(request: ask.Evaluate, session: "Session") -> views.Evaluation:
     return session.scope.shown(request.source, request.at)
 
 
@@ -120,12 +120,12 @@ def resolve(request: ask.Resolve, session: "Session") -> tensors.TensorInfo:
 
 
 @handles
-def gradient_of(request: ask.GradientOf, session: "Session") -> views.Shown:
+def gradient_of(request: ask.GradientOf, session: "Session") -> views.Evaluation:
     return session.scope.gradient(request.expression, request.at)
 
 
 @handles
-def display(request: ask.Display, session: "Session") -> list[views.Shown]:
+def display(request: ask.Display, session: "Session") -> list[views.Evaluation]:
     watched = session.scope.watched
     if request.add:
         watched.append(request.add)
@@ -141,7 +141,7 @@ def display(request: ask.Display, session: "Session") -> list[views.Shown]:
 
 
 @handles
-def assign(request: ask.Assign, session: "Session") -> views.Shown:
+def assign(request: ask.Assign, session: "Session") -> views.Evaluation:
     return changes.assign(session, request.statement, request.at)
 
 
@@ -170,12 +170,12 @@ def save_and_exit(session: "Session", path: str) -> None:
 
 
 @handles
-def stack(request: ask.Stack, session: "Session") -> list[views.Link]:
+def stack(request: ask.Stack, session: "Session") -> list[views.CallLink]:
     return lookup.stack(session, request.at)
 
 
 @handles
-def select(request: ask.Select, session: "Session") -> views.Link:
+def select(request: ask.Select, session: "Session") -> views.CallLink:
     call = lookup.find_call(session, request.pattern) if request.pattern else lookup.along_stack(session, request.up)
     session.focus = call.id
     return describe.link(session.recording, call)
@@ -184,6 +184,7 @@ def select(request: ask.Select, session: "Session") -> views.Link:
 @handles
 def list_calls(request: ask.ListCalls, session: "Session") -> views.CallRows:
     findings = session.cache.get("findings") or list(filter(None, [session.live.finding]))
+    session.tree.filter(request.filter)
     return session.tree.rows(request.start, request.count, request.find, session.controller.breakpoints, findings)
 
 
@@ -196,11 +197,6 @@ def fold(request: ask.Fold, session: "Session") -> None:
         changes.need_live(session, "showing ATen calls")
         unfold_aten(session.engine, call)
     session.tree.fold(call, request.open)
-
-
-@handles
-def filter_calls(request: ask.Filter, session: "Session") -> None:
-    session.tree.filter(request.text)
 
 
 @handles
@@ -268,8 +264,8 @@ def read_origin(request: ask.ReadOrigin, session: "Session") -> views.Origin:
 
 
 @handles
-def read_findings(request: ask.ReadFindings, session: "Session") -> list[views.Finding]:
-    return session.findings()
+def read_findings(request: ask.ReadFindings, session: "Session") -> views.Diagnosis:
+    return views.Diagnosis(session.findings())
 
 
 @handles

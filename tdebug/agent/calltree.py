@@ -38,7 +38,8 @@ class CallTree:
         self._shape = -1
 
     def filter(self, text: str) -> None:
-        self._filter, self._shape = text.strip(), -1
+        if text.strip() != self._filter:
+            self._filter, self._shape = text.strip(), -1
 
     def rows(
         self, start: int, count: int, find: int | None, breakpoints: list[Breakpoint], findings: list[Finding]
@@ -88,16 +89,16 @@ class CallTree:
 
     def _sync(self) -> None:
         recording = self.recording
-        if self._shape == recording.reshaped:
+        if self._shape == recording.structure_version:
             for number in range(self._synced + 1, recording.next_call):
                 if (call := recording.get(number)) and not self._append(call):
                     self._shape = -1
                     break
-        if self._shape != recording.reshaped:
+        if self._shape != recording.structure_version:
             self._rows = [call.id for call in self._walk()]
             self._row_of = {call: row for row, call in enumerate(self._rows)}
             self._root = None
-        root = recording.get(recording.top[-1]) if recording.top else None
+        root = recording.get(recording.top_level[-1]) if recording.top_level else None
         if root is not self._root:
             self._root, self._synced = root, root.id - 1 if root else -1
             model = next(
@@ -109,7 +110,7 @@ class CallTree:
             if call := recording.get(number):
                 self._ahead.pop(id(call.module), None)
         self._drop_passed()
-        self._synced, self._shape = recording.next_call - 1, recording.reshaped
+        self._synced, self._shape = recording.next_call - 1, recording.structure_version
 
     def _drop_passed(self) -> None:
         """Forget modules whose parent has returned without calling them."""
@@ -146,7 +147,7 @@ class CallTree:
         return shown and call.parent in self._row_of and call.parent not in self._closed
 
     def _walk(self) -> Iterator[Call]:
-        waiting = self.recording.top[::-1]
+        waiting = self.recording.top_level[::-1]
         while waiting:
             call = self.recording.calls[waiting.pop()]
             shown = call.kind == "module" or call.parent is None or call.parent in self._unfolded
@@ -179,7 +180,7 @@ class CallTree:
             row.fold = "open"
         elif not call.leaf:
             row.fold = "closed"
-        calls, top = self.recording.calls, self.recording.top
+        calls, top = self.recording.calls, self.recording.top_level
         if call.parent is None and call.kind == "module" and calls[top[0]].step != calls[top[-1]].step:
             row.type = f"step {call.step} {row.type}".strip()
         if call.parent is None and call.kind == "module" and not call.grad_enabled:

@@ -16,7 +16,7 @@ from tdebug.engine import edit
 from tdebug.engine.again import backward_aside
 from tdebug.engine.control import Hit
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Shown
+from tdebug.protocol.views import Evaluation
 from tdebug.recording.gradients import grad_out
 from tdebug.recording.log import Event
 from tdebug.recording.structure import rebuild, tensors_in
@@ -58,7 +58,7 @@ def _split(session: "Session", statement: str, at: int | None) -> tuple[str, Ten
     return name, tensor, edit.WHOLE, source
 
 
-def assign(session: "Session", statement: str, at: int | None) -> Shown:
+def assign(session: "Session", statement: str, at: int | None) -> Evaluation:
     need_live(session, "set")
     if session.controller.index is not None:
         raise Refusal("this is history, which cannot be changed; step forward to the live stop, or restart")
@@ -118,7 +118,7 @@ def _position(name: str, held: Any, is_output: bool) -> int | None:
     return next((position for position, tensor in enumerate(tensors) if tensor is chosen), None)
 
 
-def _edited(session: "Session", name: str, tensor: Tensor) -> Shown:
+def _edited(session: "Session", name: str, tensor: Tensor) -> Evaluation:
     session.cache.clear()
     session.changed()
     return show(session, name, tensor)
@@ -135,7 +135,7 @@ def backward_from(session: "Session", expression: str, at: int | None) -> Hit:
         raise Refusal(f"{expression} does not depend on anything that requires grad")
     with engine.harmless():
         events = backward_aside(engine, expression, _seeds(session, scalar))
-    root = session.recording.top[-1]
+    root = session.recording.top_level[-1]
     session.controller.events = [*events, Event(events[-1].call if events else root, "done", "after")]
     session.controller.index = 0
     message = f"showing the gradients of {expression}; .grad is untouched"

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Role, TensorInfo
-from tdebug.protocol.views import CallDetail, Link, Origin
+from tdebug.protocol.views import CallDetail, CallLink, Origin
 from tdebug.recording import gradients
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.structure import leaves
@@ -44,8 +44,8 @@ def tensor_info(session: "Session", value: Value, name: str, role: Role, call: C
         grad_fn=node.name if node and not node.leaf else "",
         hint="" if name.startswith("grad") else _hint(recording, value),
     )  # fmt: skip
-    if value.stats is None and value.ends is not None:
-        info.notes.append(f"its extremes were {float(value.ends[0]):.4g} and {float(value.ends[1]):.4g}")
+    if value.stats is None and value.extremes is not None:
+        info.notes.append(f"its extremes were {float(value.extremes[0]):.4g} and {float(value.extremes[1]):.4g}")
     if gradients.replaced_by_hook(recording, value):
         info.notes.append("your tensor hook replaced its gradient")
     elif value.hooked:
@@ -164,30 +164,36 @@ def call_detail(session: "Session", call: Call) -> CallDetail:
     return detail
 
 
-def link(recording: Recording, call: Call) -> Link:
+def link(recording: Recording, call: Call) -> CallLink:
     label = (
         f"{call.title} ({call.module.classes[0]})"
         if call.kind == "module" and call.name and call.module
         else call.title
     )
-    return Link(call=call.id, label=label, module=call.path if call.module else None, file=call.file, line=call.line,
-                source=recording.source(call.file, call.line))  # fmt: skip
+    return CallLink(
+        call=call.id,
+        label=label,
+        module=call.path if call.module else None,
+        file=call.file,
+        line=call.line,
+        source=recording.source(call.file, call.line),
+    )
 
 
 def origin(session: "Session", value: Value) -> Origin:
     recording = session.recording
 
-    def made_by(of: Value) -> Link:
+    def made_by(of: Value) -> CallLink:
         if maker := recording.get(of.producer):
             return link(recording, maker)
         if of.producer is not None:
-            return Link(call=None, label="a call that is no longer in the recording")
+            return CallLink(call=None, label="a call that is no longer in the recording")
         if of.name:
-            return Link(call=None, label=f"the parameter or buffer {of.name}")
+            return CallLink(call=None, label=f"the parameter or buffer {of.name}")
         entered = next(
-            (c for c in map(recording.get, recording.top) if c and c.kind == "module" and of in c.inputs()), None
+            (c for c in map(recording.get, recording.top_level) if c and c.kind == "module" and of in c.inputs()), None
         )
-        return Link(call=None, label=f"an input of {entered.title}" if entered else "made outside the recording")
+        return CallLink(call=None, label=f"an input of {entered.title}" if entered else "made outside the recording")
 
     maker = recording.get(value.producer)
     named = [(name, part) for name, part in maker.named_arguments() if isinstance(part, Value)] if maker else []

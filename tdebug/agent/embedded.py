@@ -20,8 +20,8 @@ from tdebug.agent.session import Session
 from tdebug.engine.control import Hit
 from tdebug.engine.replay import Dice, Shield
 from tdebug.loading import Loaded
-from tdebug.protocol.launch import Launch, Script
-from tdebug.protocol.places import Place
+from tdebug.protocol.folders import ProgramFolder
+from tdebug.protocol.launch import Launch, ScriptOptions
 from tdebug.protocol.views import Finding
 from tdebug.recording.structure import rebuild
 from tdebug.tensors import internals
@@ -70,7 +70,7 @@ def visiting(launch: Launch) -> Iterator[Session]:
     """A session that ends with the block. Any other, as under `tdebug run`, steps aside meanwhile."""
     outer = Program.current
     with outer.session.engine.lifted() if outer and outer.session else ExitStack():
-        program = Program(Place.create(), launch, supervised=False)
+        program = Program(ProgramFolder.create(), launch, supervised=False)
         session = Session(program)
         session.quit = session.leave
         try:
@@ -141,8 +141,8 @@ def pause_at(frame: FrameType) -> None:
 
 def _adopt() -> Session:
     """Begin debugging this program, until it is continued with no breakpoint set."""
-    launch = Launch(kind="run", target=sys.argv[0] or "python", script=Script(argv=[], pause=False))
-    program = Program(Place.create(), launch, supervised=False)
+    launch = Launch(kind="run", target=sys.argv[0] or "python", script=ScriptOptions(argv=[], pause=False))
+    program = Program(ProgramFolder.create(), launch, supervised=False)
     session = training.begin(program, threading.get_ident())
     session.engine.seen_module = True
     screen = Screen(session)

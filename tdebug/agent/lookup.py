@@ -13,7 +13,7 @@ from tdebug.engine.places import is_users_file
 from tdebug.engine.stepping import file_line, is_file, matches
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Complete, ReadSource
-from tdebug.protocol.views import Link, SourceText
+from tdebug.protocol.views import CallLink, SourceText
 from tdebug.recording.log import Call, ModuleInfo
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _stack(session: "Session", at: int | None) -> list[Call]:
     return calls if any(call is chosen for call in calls) else list(recording.stack(chosen))
 
 
-def stack(session: "Session", at: int | None) -> list[Link]:
+def stack(session: "Session", at: int | None) -> list[CallLink]:
     links = [link(session.recording, call) for call in _stack(session, at)]
     for entry in links:
         entry.current = session.recording.get(entry.call) is session.call(at)

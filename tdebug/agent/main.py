@@ -7,13 +7,13 @@ import msgspec
 
 from tdebug.agent.program import Program
 from tdebug.agent.script import run_script
+from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
-from tdebug.protocol.places import Place
 
 
 def main() -> None:
     folder, supervised = sys.argv[1:]
-    place = Place(Path(folder))
+    place = ProgramFolder(Path(folder))
     launch = msgspec.msgpack.decode((place.folder / "launch").read_bytes(), type=Launch)
     program = Program(place, launch, supervised == "supervised")
     if launch.kind == "run":

@@ -28,7 +28,7 @@ def graph_nodes(session: "Session", handle: int | None, at: int | None) -> list[
     call = session.call(at)
     step = call.step if call else session.engine.step
     made = (node for node in recording.nodes.values() if (maker := recording.get(node.call)) and maker.step == step)
-    seeds = [edge[0] for this in recording.passes if this.done and not this.aside for edge, _ in this.seeds]
+    seeds = [edge[0] for this in recording.passes if this.done and not this.adhoc for edge, _ in this.seeds]
     ends = [node.id for node in made]
     # Once it is known where backward started, side branches such as an `if`'s condition are left out.
     return graph.behind(recording, sorted(set(seeds) & set(ends)) or ends)
@@ -66,7 +66,7 @@ def _node_label(recording: Recording, row: graph.Row) -> str:
     if row.module:
         return row.module.module.classes[0] if row.module.module else ""
     if node.leaf:
-        calls = map(recording.get, recording.top)
+        calls = map(recording.get, recording.top_level)
         names = (name for call in calls if call for name, part in call.named_arguments() if part is node.leaf)
         return node.leaf.name or next(names, "leaf")
     return node.name + (" (not recorded further)" if node.opaque else "")
@@ -144,7 +144,7 @@ def _only_ops(recording: Recording, op: Call) -> bool:
 
 def gradient_flow(session: "Session", request: ReadGradients) -> GradientFlow:
     recording = session.recording
-    this = recording.aside or next((this for this in reversed(recording.passes) if not this.aside), None)
+    this = recording.adhoc_pass or next((this for this in reversed(recording.passes) if not this.adhoc), None)
     if this is None:
         raise Refusal("there are no gradients yet: run backward")
     if "gradients" not in session.cache:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tdebug.agent.server import Server
+from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Place
 from tdebug.protocol.requests import Quit, Request
 from tdebug.protocol.views import Status, Stop
 
@@ -29,7 +29,7 @@ class Unwind(BaseException):
 class Program:
     current: "Program | None" = None
 
-    def __init__(self, place: Place, launch: Launch, supervised: bool) -> None:
+    def __init__(self, place: ProgramFolder, launch: Launch, supervised: bool) -> None:
         self.place, self.launch, self.supervised = place, launch, supervised
         self.session: Session | None = None
         self.pid = os.getpid()

@@ -14,7 +14,7 @@ from tdebug.engine.control import Hit
 from tdebug.engine.core import Settings
 from tdebug.engine.replay import Dice
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Point
+from tdebug.protocol.views import ModelSummary, Point
 from tdebug.recording import tdb
 from tdebug.recording.values import Value, loose_value
 from tdebug.tensors.layout import layout_of
@@ -47,7 +47,7 @@ def as_saved(session: "Session") -> tdb.Saved:
     """The recording and the live stop, with no findings yet."""
     status, hit, curves = session.server.status, session.live, session.watcher.curves()
     scene = tdb.Scene(
-        target=status.target, model=describe_model(session) or status.model, rank=status.rank,
+        target=status.target, model="  ".join(astuple(describe_model(session))).strip(), rank=status.rank,
         step=session.engine.step, notes=status.notes, guesses=status.guesses, message=hit.message,
         reason="fault" if hit.reason == "fault" else "end" if hit.reason == "end" else "step",
         line=(hit.frame.f_code.co_filename, hit.frame.f_lineno) if hit.frame else None,
@@ -55,7 +55,7 @@ def as_saved(session: "Session") -> tdb.Saved:
         gradient_norms=list(map(astuple, curves["gradient_norms"])),
     )  # fmt: skip
     extras = loose_values(_first_generators(session))
-    in_no_pass = all(this.guessed or this.aside for this in session.recording.passes)
+    in_no_pass = all(this.guessed or this.adhoc for this in session.recording.passes)
     if in_no_pass and session.scope.loss and isinstance(loss := session.scope.loss(), Tensor):
         extras |= loose_values({"loss": loss})
     return tdb.Saved(session.recording, scene, hit.event, hit.finding, extras=extras)
@@ -110,7 +110,7 @@ def stand_in(session: "Session", saved: tdb.Saved) -> NoReturn:
     if loss := saved.extras.get("loss"):
         session.scope.loss = lambda: session.scope.tensors.tensor_of(loss)
     session.watcher.show_curves([Point(*p) for p in scene.losses], [Point(*p) for p in scene.gradient_norms])
-    session.server.publish(model=scene.model, notes=scene.notes, guesses=scene.guesses)
+    session.server.publish(model=ModelSummary(*scene.model.split("  ")[:4]), notes=scene.notes, guesses=scene.guesses)
     frame = _frame_at(*scene.line) if scene.line else None
     hit = Hit(scene.reason, saved.event, finding=saved.fault, message=scene.message, frame=frame)
     while True:

@@ -16,7 +16,7 @@ from tdebug.agent.lending import Lender
 from tdebug.agent.showing import show
 from tdebug.engine.control import Live
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Shown
+from tdebug.protocol.views import Evaluation
 from tdebug.recording.gradients import gradient_of
 from tdebug.recording.log import Call, Event
 from tdebug.recording.structure import rebuild, tensors_in
@@ -145,12 +145,12 @@ class Scope:
             why = absent.get(getattr(error, "name", None) or "") if isinstance(error, NameError) else None
             raise Refusal(f"{type(error).__name__}: {error}" + (f": {why}" if why else "")) from None
 
-    def shown(self, source: str, at: int | None) -> Shown:
-        def describe(result: Any) -> Shown:
+    def shown(self, source: str, at: int | None) -> Evaluation:
+        def describe(result: Any) -> Evaluation:
             return show(self._session, source, result)
 
         shown = self.evaluate(source, self.place(at), describe)
-        result: Shown = Shown(expression=source) if shown is _NOTHING else shown
+        result: Evaluation = Evaluation(expression=source) if shown is _NOTHING else shown
         result.notes = self.notes
         return result
 
@@ -164,13 +164,13 @@ class Scope:
             self.notes.append(f"{source} is a {type(result).__name__}; this is its first tensor")
         return self.tensors.value_of(tensors[0])
 
-    def displays(self) -> list[Shown]:
+    def displays(self) -> list[Evaluation]:
         shown = []
         for source in self.watched:
             try:
                 shown.append(self.shown(source, None))
             except Refusal as refusal:
-                shown.append(Shown(expression=source, error=str(refusal)))
+                shown.append(Evaluation(expression=source, error=str(refusal)))
         recording = self._session.recording
         for source, value in list(self.awaited):
             node = recording.nodes.get(value.edge[0]) if value.edge else None
@@ -266,7 +266,7 @@ class Scope:
     def _loss(self) -> Any:
         if self.loss is not None:
             return self.loss()
-        passes = [this for this in self._session.recording.passes if this.loss and not this.aside]
+        passes = [this for this in self._session.recording.passes if this.loss and not this.adhoc]
         if not passes:
             raise Absent("it is computed when backward begins")
         return self.tensors.tensor_of(passes[-1].loss)
@@ -275,7 +275,7 @@ class Scope:
         gradient = gradient_of(self._session.recording, self.tensors.value_of(tensor))
         return self.tensors.tensor_of(gradient) if gradient else None
 
-    def gradient(self, source: str, at: int | None) -> Shown:
+    def gradient(self, source: str, at: int | None) -> Evaluation:
         value = self.tensor_value(source, at)
         if value.edge is None:
             if value.layout.requires_grad or value.storage == 0:
@@ -284,9 +284,11 @@ class Scope:
         recording = self._session.recording
         if gradient := gradient_of(recording, value):
             if gradient.missing():
-                return Shown(expression=f"grad {source}", tensor=tensor_info(self._session, gradient, source, "grad"))
+                return Evaluation(
+                    expression=f"grad {source}", tensor=tensor_info(self._session, gradient, source, "grad")
+                )
             return show(self._session, f"grad {source}", self.tensors.tensor_of(gradient))
-        if recording.aside or (self._session.live.event and self._session.live.event.phase == "done"):
-            return Shown(expression=f"grad {source}", text="None (no gradient reached it)", plain=True)
+        if recording.adhoc_pass or (self._session.live.event and self._session.live.event.phase == "done"):
+            return Evaluation(expression=f"grad {source}", text="None (no gradient reached it)", plain=True)
         self.awaited.append((source, value))
-        return Shown(expression=f"grad {source}", text="not there yet; it will be shown when it arrives")
+        return Evaluation(expression=f"grad {source}", text="not there yet; it will be shown when it arrives")

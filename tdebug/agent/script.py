@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from tdebug.agent.program import Program, Unwind
-from tdebug.protocol.launch import Script
+from tdebug.protocol.launch import ScriptOptions
 
 _our_main = sys.modules["__main__"]  # Kept alive after the script's takes its place.
 
@@ -84,7 +84,7 @@ def run_script(program: Program) -> None:
             sys.exit(status[0])
 
 
-def _attempt(program: Program, script: Script) -> int:
+def _attempt(program: Program, script: ScriptOptions) -> int:
     try:
         _execute(script)
     except SystemExit as exit:
@@ -109,7 +109,7 @@ def _attempt(program: Program, script: Script) -> int:
     return 0
 
 
-def _execute(script: Script) -> None:
+def _execute(script: ScriptOptions) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")  # It stays, as spawn and pickling at exit look it up.
     vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
     sys.argv = list(script.argv)

@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tdebug.protocol import requests, wire
+from tdebug.protocol.folders import ProgramEntry, ProgramFolder
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Entry, Place
 from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status
 
@@ -82,7 +82,7 @@ def not_now(request: Request[Any]) -> None:
 
 
 class Server:
-    def __init__(self, place: Place, status: Status) -> None:
+    def __init__(self, place: ProgramFolder, status: Status) -> None:
         self.place, self.status = place, status
         self.urgent: Callable[[Request[Any]], Any] = not_now
         self.on_tick: list[Callable[[], None]] = []
@@ -104,7 +104,7 @@ class Server:
             if status.state != self._announced:
                 self._announced = status.state
                 group = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
-                entry = Entry(id=self.place.id, pid=os.getpid(), target=status.target, state=status.state)
+                entry = ProgramEntry(id=self.place.id, pid=os.getpid(), target=status.target, state=status.state)
                 self.place.announce(replace(entry, kind=status.kind, rank=status.rank, group=group))
             self.broadcast(wire.Update(status))
             while status.state not in ("paused", "refused") and not self._jobs.empty():

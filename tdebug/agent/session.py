@@ -98,7 +98,7 @@ class Session:
             found = self.recording.findings
             if found is None:
                 reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.recorder.snapshots]
-                found = diagnose(self.recording, reruns, self.launch.export, self.launch.ignore)
+                found = diagnose(self.recording, reruns, self.launch.export, self.launch.ignore).findings
             fault = self.live.finding
             if fault and not any(
                 (fault.kind, fault.call) == (other.kind, other.call)
@@ -146,7 +146,7 @@ class Session:
         status = self.server.status
         self.server.publish(
             state="paused", serial=status.serial + 1, revision=status.revision + 1, stop=stop, step=self.engine.step,
-            model=model or status.model, breakpoints=self.controller.breakpoints, activity="",
+            model=model, breakpoints=self.controller.breakpoints, activity="",
             options=self.launch.options, **self.watcher.curves(),
         )  # fmt: skip
 

@@ -44,7 +44,7 @@ def _by_place(args: Any, kwargs: Any, find: Callable[[Any], list[Any]]) -> dict[
 
 
 def _root(recording: Recording) -> Call | None:
-    return next((call for call in map(recording.get, recording.top) if call and call.kind == "module"), None)
+    return next((call for call in map(recording.get, recording.top_level) if call and call.kind == "module"), None)
 
 
 class Follower:

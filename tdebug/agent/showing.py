@@ -6,7 +6,7 @@ import numpy
 from torch import Tensor
 
 from tdebug.agent.describe import tensor_info
-from tdebug.protocol.views import Shown
+from tdebug.protocol.views import Evaluation
 from tdebug.tensors.window import preview
 
 if TYPE_CHECKING:
@@ -20,13 +20,15 @@ class _NotPlain(Exception):
     pass
 
 
-def show(session: "Session", source: str, result: Any) -> Shown:
+def show(session: "Session", source: str, result: Any) -> Evaluation:
     if isinstance(result, Tensor):
         value = session.scope.tensors.value_of(result)
         info = tensor_info(session, value, source, "expr")
-        return Shown(expression=source, tensor=info, text="" if info.missing else preview(value.read()))
+        return Evaluation(expression=source, tensor=info, text="" if info.missing else preview(value.read()))
     text = repr(result)
-    shown = Shown(expression=source, text=text[:TEXT_LIMIT] + ("... (cut short)" if len(text) > TEXT_LIMIT else ""))
+    shown = Evaluation(
+        expression=source, text=text[:TEXT_LIMIT] + ("... (cut short)" if len(text) > TEXT_LIMIT else "")
+    )
     try:
         shown.value, shown.plain = _plain(result, [ITEM_LIMIT]), True
     except (_NotPlain, RecursionError):

@@ -21,9 +21,9 @@ from tdebug.agent.saved import as_saved, loose_values
 from tdebug.agent.session import Session
 from tdebug.agent.sharing import Follower, starting_point
 from tdebug.loading import load
+from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import LoadOptions, Refusal
-from tdebug.protocol.places import Place
 from tdebug.recording import tdb
 from tdebug.tensors.internals import Quiet
 
@@ -58,7 +58,7 @@ def main(descriptor: int) -> NoReturn:
     except (EOFError, ConnectionError):
         os._exit(1)
     # Inside the folder of the process that asked, where `tdebug ls` does not look and which goes when that does.
-    place = Place(Path(job.folder) / job.name)
+    place = ProgramFolder(Path(job.folder) / job.name)
     shutil.rmtree(place.folder, ignore_errors=True)
     place.folder.mkdir()
     threading.Thread(target=_end_with, args=(connection, place), daemon=True).start()
@@ -79,7 +79,7 @@ def main(descriptor: int) -> NoReturn:
     os._exit(0)
 
 
-def _end_with(connection: Connection, place: Place) -> None:
+def _end_with(connection: Connection, place: ProgramFolder) -> None:
     with suppress(EOFError, ConnectionError):
         connection.recv_bytes()
     place.remove()

@@ -7,7 +7,7 @@ from torch import nn
 
 from tdebug.agent.describe import named_gradients, named_results, tensor_info
 from tdebug.engine.control import Hit
-from tdebug.protocol.views import Stop
+from tdebug.protocol.views import ModelSummary, Stop
 from tdebug.recording.values import Value
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def stop_of(session: "Session", hit: Hit) -> Stop:
         reason=hit.reason, phase="forward", step=session.engine.step, rank=rank, breakpoint=hit.breakpoint,
         message=hit.message, history=session.controller.index is not None,
     )  # fmt: skip
+    stop.ran_backward = any(not backward_pass.adhoc for backward_pass in recording.passes)
     if hit.finding is not None:
         stop.finding = replace(hit.finding, rank=rank if hit.finding.severity == "error" else None)
     if event is not None and (call := recording.get(event.call)):
@@ -47,10 +48,10 @@ def stop_of(session: "Session", hit: Hit) -> Stop:
     return stop
 
 
-def describe_model(session: "Session") -> str:
+def describe_model(session: "Session") -> ModelSummary:
     model = session.scope.current_model()
     if not isinstance(model, nn.Module):
-        return ""
+        return session.server.status.model
     first = next(iter(session.engine.names.family(model, None).parameters), None)
     where = [] if first is None else [str(first.device), str(first.dtype).removeprefix("torch.")]
-    return "  ".join([type(model).__name__, "train" if model.training else "eval", *where])
+    return ModelSummary(type(model).__name__, "train" if model.training else "eval", *where)

@@ -87,7 +87,7 @@ class Watch:
             if loss is None:
                 return None
             self._scale = 1.0
-            if (maker := engine.recording.get(loss.producer)) and "scales the loss" in maker.notes:
+            if (maker := engine.recording.get(loss.producer)) and maker.scales_loss:
                 loss, scale = maker.inputs()[:2]
                 self._scale = float(scale.read())
             if not loss.layout.floating or loss.missing():
@@ -208,7 +208,7 @@ class Watch:
 
     def _after_backward(self, parameters: list[Tensor], frame: FrameType | None) -> Finding:
         engine = self._session.engine
-        this = next((this for this in reversed(engine.recording.passes) if not this.aside), None)
+        this = next((this for this in reversed(engine.recording.passes) if not this.adhoc), None)
         message = f"{self._first_spoilt(parameters)[1]}, and the optimizer is about to apply it."
         hint = "No backward() made it: look at the code that fills .grad."
         if this is not None:

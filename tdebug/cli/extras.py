@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from tdebug.cli.arguments import USAGES, parser_for
+from tdebug.protocol.folders import home
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import home
 from tdebug.supervisor import registry
 
 

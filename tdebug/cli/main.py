@@ -8,9 +8,9 @@ from argparse import Namespace
 from typing import NoReturn
 
 from tdebug.cli import arguments, extras
-from tdebug.protocol.launch import Diff, Launch, Script
+from tdebug.protocol.folders import ProgramFolder, home
+from tdebug.protocol.launch import DiffOptions, Launch, ScriptOptions
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Place, home
 from tdebug.protocol.views import Breakpoint
 from tdebug.supervisor import registry, start
 
@@ -65,7 +65,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
         if saved and not os.access(os.path.dirname(saved), os.W_OK):
             raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
         launch.kind, launch.target = "run", argv[0]
-        launch.script = Script(
+        launch.script = ScriptOptions(
             argv=argv, module=options.module, pause=not (options.no_pause or saved), watch=options.watch != "off",
             record=options.record, save_on_fault=saved,
         )  # fmt: skip
@@ -80,7 +80,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
         against = parser.parse_args(arguments.split_options(options.against, "--against"))
         other = arguments.load_options(options.other or launch.target, options, against)
         launch.kind = "diff"
-        launch.diff = Diff(
+        launch.diff = DiffOptions(
             other=other, renames=options.renames, rtol=options.rtol, atol=options.atol,
             own_inputs=against.inputs is not None or against.seed is not None,
             own_weights=against.weights is not None or against.seed is not None,
@@ -101,7 +101,7 @@ def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
 
 
 def _attach(verb: str, options: Namespace) -> int:
-    log = Place(home() / options.id).log if options.id and options.id.isalnum() else None
+    log = ProgramFolder(home() / options.id).log if options.id and options.id.isalnum() else None
     if verb == "attach" and log and log.is_file():
         sys.stdout.buffer.write(log.read_bytes())
         return 0
@@ -116,7 +116,7 @@ def _attach(verb: str, options: Namespace) -> int:
     return 0
 
 
-def _front_end(verb: str, places: list[Place], options: Namespace, screen: bool) -> int:
+def _front_end(verb: str, places: list[ProgramFolder], options: Namespace, screen: bool) -> int:
     from tdebug.client.debuggee import Debuggee
 
     debuggee = Debuggee(places)

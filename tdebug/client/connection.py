@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tdebug.protocol import wire
+from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Place
 from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status, Stop
 from tdebug.supervisor.relay import describe_end
@@ -24,7 +24,9 @@ Reply = TypeVar("Reply")
 class Connection:
     """The callbacks run on this object's own threads."""
 
-    def __init__(self, place: Place, changed: Callable[[], None], output: Callable[[wire.Output], None]) -> None:
+    def __init__(
+        self, place: ProgramFolder, changed: Callable[[], None], output: Callable[[wire.Output], None]
+    ) -> None:
         self.place, self._changed, self._output = place, changed, output
         entry = place.entry()
         self.status = Status(target=entry.target, kind=entry.kind) if entry else Status()

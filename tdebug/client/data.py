@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import Shown, Stop
+from tdebug.protocol.views import Evaluation, Stop
 
 
 def tensor_data(info: TensorInfo) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def tensor_data(info: TensorInfo) -> dict[str, Any]:
     return data | {key: value for key, value in (extras | {"note": stats and stats.note}).items() if value}
 
 
-def shown_data(shown: Shown) -> dict[str, Any]:
+def shown_data(shown: Evaluation) -> dict[str, Any]:
     if shown.error:
         return {"error": shown.error}
     data: dict[str, Any] = {"text": shown.text}

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from tdebug.client.connection import Connection
 from tdebug.protocol import requests, wire
+from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Place
 from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status
 
@@ -22,7 +22,7 @@ _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
 
 class Debuggee:
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[ProgramFolder]) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.on_output: Callable[[wire.Output], None] = lambda output: None
         self.ranks = [Connection(place, self._changed, lambda output: self.on_output(output)) for place in places]

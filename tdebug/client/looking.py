@@ -12,14 +12,14 @@ from tdebug.client.data import shown_data, tensor_data
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Axes, TensorInfo
-from tdebug.protocol.views import Shown
+from tdebug.protocol.views import Evaluation
 from tdebug.render import pictures, plots, reports, rows, tensors
 from tdebug.render.text import DIM, SUSPECT, fit, wrap
 
 LISTED = 5000
 
 
-def _shown(console: Console, shown: Shown) -> Result:
+def _shown(console: Console, shown: Evaluation) -> Result:
     return Result(tensors.shown(shown, console.width), shown_data(shown))
 
 
@@ -163,12 +163,8 @@ def grads(console: Console, argument: str) -> Result:
 @command("calls", "[TEXT]", "The calls so far, and those to come; only matching ones with TEXT.", "modules")
 def calls(console: Console, text: str) -> Result:
     debuggee = console.debuggee
-    if text:
-        debuggee.ask(requests.Filter(text))
     stop = debuggee.status.stop
-    listed = debuggee.ask(requests.ListCalls(0, LISTED, stop.call if stop else None))
-    if text:
-        debuggee.ask(requests.Filter(""))
+    listed = debuggee.ask(requests.ListCalls(0, LISTED, stop.call if stop else None, text))
     width = min(console.width, 100) - 8
     columns = rows.call_columns(width, listed.rows)
     lines = [
@@ -194,7 +190,7 @@ def unfold(console: Console, _: str) -> Result:
 
 @command("findings", "", "What is wrong, where, why, and a likely fix.")
 def findings(console: Console, _: str) -> Result:
-    found = console.debuggee.ask(requests.ReadFindings())
+    found = console.debuggee.ask(requests.ReadFindings()).findings
     return Result(reports.findings_lines(found, console.width), {"findings": found}, pane="findings")
 
 

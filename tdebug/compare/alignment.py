@@ -68,7 +68,7 @@ def align(a: Recording, b: Recording, renames: Sequence[tuple[str, str]] = (), b
     paths, others = module_paths(a), module_paths(b)
     rename = Renames(renames, paths, others)
     wanted = {path: rename(path) for path in paths if path and rename(path) != path and rename(path) in others}
-    return Match(None, None, _Aligner(wanted, by_weights).level(_units(a, a.top), _units(b, b.top)))
+    return Match(None, None, _Aligner(wanted, by_weights).level(_units(a, a.top_level), _units(b, b.top_level)))
 
 
 class _Aligner:

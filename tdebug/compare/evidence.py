@@ -45,7 +45,7 @@ class Work:
 
     def __init__(self, run: Run, call: Call | None, paired: set[int]) -> None:
         self.recording, self.call = run.recording, call
-        inside = list(self._within((call.children or []) if call else run.recording.top, paired))
+        inside = list(self._within((call.children or []) if call else run.recording.top_level, paired))
         self.calls = [call, *inside] if call else inside
         self.ops = [op for op in inside if op.kind == "op"]
         self.steps = [op for op in self.ops if op.name not in _CASTS]

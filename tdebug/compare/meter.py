@@ -20,7 +20,7 @@ def _outputs(call: Call) -> Named:
 
 
 def _loss(recording: Recording) -> Value | None:
-    losses = [this.loss for this in recording.passes if this.loss and not (this.aside or this.guessed)]
+    losses = [this.loss for this in recording.passes if this.loss and not (this.adhoc or this.guessed)]
     return losses[-1] if losses else recording.loss
 
 

@@ -60,8 +60,8 @@ def explain_failure(recording: Recording) -> Finding:
     finding = finding_at(recording, found.blame or call, "exception", "error", found.message, found.hint, details)
     if not (found.blame or (failure.node and finding.file)) and failure.file:
         move(recording, finding, failure.file, failure.line)
-    if call is None and recording.top:
-        finding.module, finding.step = "", recording.calls[recording.top[-1]].step
+    if call is None and recording.top_level:
+        finding.module, finding.step = "", recording.calls[recording.top_level[-1]].step
     return depends_on_input(recording, finding)
 
 

@@ -156,7 +156,7 @@ def _deliberate(link: Link) -> bool:
         return _is_added(link) and element(link.value, link.index) == -math.inf
     if op.kind == "module":  # Its ops are unknown. A mask gives only -inf, and an overflow seldom does.
         tensor = read(link.value)
-        highest = (link.value.ends or [math.inf])[-1] if tensor is None or tensor.is_complex() else tensor.max()
+        highest = (link.value.extremes or [math.inf])[-1] if tensor is None or tensor.is_complex() else tensor.max()
         return float(highest) < math.inf
     if verb(op) == "log":  # `mask.log()` turns a mask of 0 and 1 into one to add.
         tensor = read(op.inputs()[0])
@@ -228,7 +228,7 @@ def _sample(recording: Recording, link: Link, call: Call) -> str:
     """Which sample it is, if the first axis is as long as the batch."""
     root = list(recording.stack(call))[-1]
     if root.kind != "module":  # In a loss.
-        earlier = (recording.calls[top] for top in reversed(recording.top) if top < root.id)
+        earlier = (recording.calls[top] for top in reversed(recording.top_level) if top < root.id)
         root = next((top for top in earlier if top.kind == "module"), root)
     batch = next((value.layout.shape[0] for value in root.inputs() if len(value.layout.shape) > 1), 1)
     if link.index and batch > 1 and link.value.layout.shape[0] == batch and root.kind == "module":

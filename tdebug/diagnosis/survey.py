@@ -46,7 +46,7 @@ class Survey:
                 for value in self.reads[call.id]:
                     self.users[value.id].append(call)
         self.roots = [call for call in self.modules if call.parent is None]
-        self.passes = [this for this in recording.passes if not this.aside]
+        self.passes = [this for this in recording.passes if not this.adhoc]
         # Only an opened model has an end. Of a script, more is always to come.
         self.finished = any(event.phase == "done" for event in recording.events[-1:])
         self.losses = [
@@ -56,7 +56,7 @@ class Survey:
     def scaled(self, this: Pass) -> bool:
         """Whether GradScaler multiplied the loss, in which case gradients are meant to be huge, and may overflow."""
         maker = self.recording.get(this.loss.producer) if this.loss else None
-        return maker is not None and "scales the loss" in maker.notes
+        return maker is not None and maker.scales_loss
 
     @cached_property
     def weights(self) -> dict[tuple[str, str], Weight]:
@@ -80,11 +80,11 @@ class Survey:
 
     def gradient(self, value: Value) -> Value | None:
         """From the run's own passes, even while `backward EXPR` shows another."""
-        aside, self.recording.aside = self.recording.aside, None
+        aside, self.recording.adhoc_pass = self.recording.adhoc_pass, None
         try:
             return gradient_of(self.recording, value)
         finally:
-            self.recording.aside = aside
+            self.recording.adhoc_pass = aside
 
 
 def norm_of(value: Value | None) -> float | None:

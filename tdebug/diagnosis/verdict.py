@@ -17,7 +17,7 @@ from tdebug.diagnosis.registration import unregistered_modules, unused_modules
 from tdebug.diagnosis.reruns import Rerun, repeatable
 from tdebug.diagnosis.softmaxes import degenerate_softmaxes, double_softmaxes
 from tdebug.diagnosis.survey import Survey
-from tdebug.protocol.views import Finding
+from tdebug.protocol.views import Diagnosis, Finding
 from tdebug.recording.log import Recording
 
 # In order of precedence, each kind with those that it can cause.
@@ -46,7 +46,7 @@ _CHECKS = (
 )  # fmt: skip
 
 
-def diagnose(recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str]) -> list[Finding]:
+def diagnose(recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str]) -> Diagnosis:
     survey = Survey(recording)
     found = [*_errors(survey, ignore), *(finding for check in _CHECKS for finding in check(survey))]
     safe = repeatable(survey, reruns)
@@ -59,7 +59,7 @@ def diagnose(recording: Recording, reruns: Sequence[Rerun], export: bool, ignore
     kept = [finding for finding in _fold(survey, found) if not ignored(finding, ignore)]
     for finding in kept:
         finding.consequences = [other for other in finding.consequences if not ignored(other, ignore)]
-    return _distinct(kept)
+    return Diagnosis(_distinct(kept), [kind for kind in kinds if kind not in ignore])
 
 
 def _errors(survey: Survey, ignore: Sequence[str]) -> list[Finding]:

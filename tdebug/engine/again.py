@@ -63,7 +63,7 @@ def repeat(engine: Engine, snapshot: Snapshot, this: Pass | None) -> Call | None
     recording = recorder.recording
     args, kwargs, origins = snapshot.inputs()
     watching, recorder.tracker.watching = recorder.tracker.watching, False
-    first = len(recording.top)
+    first = len(recording.top_level)
     with _fresh_thread_state(engine), snapshot.restored() as module:
         leaves = []
         for tensor, value in origins:
@@ -79,7 +79,7 @@ def repeat(engine: Engine, snapshot: Snapshot, this: Pass | None) -> Call | None
             output = None
         internals.swap_modes([])
         repeated = next(
-            (recording.calls[c] for c in recording.top[first:] if recording.calls[c].kind == "module"), None
+            (recording.calls[c] for c in recording.top_level[first:] if recording.calls[c].kind == "module"), None
         )
         if repeated and this and output is not None:
             _repeat_backward(engine, original, output, [*leaves, *module.parameters()], this)
@@ -87,12 +87,12 @@ def repeat(engine: Engine, snapshot: Snapshot, this: Pass | None) -> Call | None
     if repeated is None:
         return None
     repeated.note(REPEATED)
-    others = recording.top[first:]
-    del recording.top[first:]
-    if original.id in recording.top:
-        place = recording.top.index(original.id) + 1
-        recording.top[place:place] = others
-    recording.reshaped += 1
+    others = recording.top_level[first:]
+    del recording.top_level[first:]
+    if original.id in recording.top_level:
+        place = recording.top_level.index(original.id) + 1
+        recording.top_level[place:place] = others
+    recording.structure_version += 1
     original.repeat = repeated.id
     for old, new in zip(original.outputs(), repeated.outputs()):
         if old.finite() == new.finite():
@@ -123,14 +123,14 @@ def _stand_in(gradient: Value, like: Tensor) -> Tensor:
     """The gradient; or, if it was too large to keep, one that is as finite as it was."""
     if not gradient.missing():
         return gradient.read().to(like.device)
-    return torch.full_like(like, max((abs(float(end)) for end in gradient.ends or ()), default=1.0))
+    return torch.full_like(like, max((abs(float(end)) for end in gradient.extremes or ()), default=1.0))
 
 
 def backward_aside(engine: Engine, label: str, ends: list[tuple[Value, Tensor]]) -> list[Event]:
     """Send these gradients back from these values, touching no `.grad`. Returns the events of the pass."""
     recorder, events = engine.recorder, []
     recording = recorder.recording
-    this = Pass(id=len(recording.passes), label=label, aside=True)
+    this = Pass(id=len(recording.passes), label=label, adhoc=True)
     edges, seeds = [], []
     for value, seed in ends:
         assert value.edge is not None
@@ -144,14 +144,14 @@ def backward_aside(engine: Engine, label: str, ends: list[tuple[Value, Tensor]])
     leaves = [tensor for tensor, node in recorder.graph.leaves.values() if node.id in upstream]
     if engine.settings.script and any(recording.nodes[node].flows.keys() - _asides(engine) for node in upstream):
         raise Refusal("the program's backward() has freed this graph")
-    previous, recording.aside = recording.aside, this
+    previous, recording.adhoc_pass = recording.adhoc_pass, this
     recording.passes.append(this)
     walk = engine.walk = Walk(recorder, this, lambda event, call: events.append(event))
     try:
         if edges and leaves:
             torch.autograd.grad(edges, leaves, seeds, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
-        recording.aside = previous
+        recording.adhoc_pass = previous
         raise Refusal(f"cannot back-propagate it: {error}") from None
     walk.finish()
     this.done = True
@@ -159,7 +159,7 @@ def backward_aside(engine: Engine, label: str, ends: list[tuple[Value, Tensor]])
 
 
 def _asides(engine: Engine) -> set[int]:
-    return {this.id for this in engine.recording.passes if this.aside}
+    return {this.id for this in engine.recording.passes if this.adhoc}
 
 
 def unfold_aten(engine: Engine, call: Call) -> None:
@@ -193,7 +193,7 @@ def unfold_aten(engine: Engine, call: Call) -> None:
 
     with engine.harmless():
         args, kwargs = rebuild((call.args, call.kwargs or {}), operand)
-        recorder.recording.reshaped += 1
+        recorder.recording.structure_version += 1
         try:
             with Watch():  # type: ignore[no-untyped-call]
                 function(*args, **kwargs)

@@ -151,13 +151,13 @@ class Controller:
         self.goal = goal_from(move, pattern, event, recording.get(event.call) if event else None)
         if self.goal.depth < 0:
             raise Refusal("no module is running: use continue or backward")
-        if self.index is not None and not (move == "backward" and recording.aside):
+        if self.index is not None and not (move == "backward" and recording.adhoc_pass):
             for index in range(self.index + 1, len(self.events)):
                 event = self.events[index]
                 if hit := self.judge(event, recording.calls[event.call], None):
                     self.index = index
                     return hit
-        self.index, recording.aside = None, None
+        self.index, recording.adhoc_pass = None, None
         return None
 
     def _back(self, recording: Recording) -> Hit:

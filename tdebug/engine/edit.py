@@ -44,9 +44,9 @@ def replace_activation(
     op.args, op.done, op.edited = (source,), True, True
     recorder.finish_op(op, new, [])
     if not output:
-        siblings = (parent.children or []) if parent else recorder.recording.top
+        siblings = (parent.children or []) if parent else recorder.recording.top_level
         siblings.insert(siblings.index(call.id), siblings.pop())
-    recorder.recording.reshaped += 1
+    recorder.recording.structure_version += 1
 
     positions = itertools.count()
 

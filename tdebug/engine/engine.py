@@ -174,7 +174,7 @@ class Engine(Core):
         if self._backward.__code__ in inside and (node := recording.nodes.get(self.failed_node or 0)):
             failure.node, failure.call = node.id, node.call
         elif inside & {internals.MODULE_CALL, OpTracer.__torch_function__.__code__}:
-            self._descend(failure, [recording.calls[call] for call in recording.top[-1:]])
+            self._descend(failure, [recording.calls[call] for call in recording.top_level[-1:]])
             last = recording.get(failure.call)
             if last and last.kind == "op" and OpTracer.__torch_function__.__code__ not in inside:
                 failure.call = last.parent  # That op's exception was caught, and this is another.

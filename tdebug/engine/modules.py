@@ -160,7 +160,7 @@ class ModuleHooks:
         walk = self._core.walk
         if not (walk and walk.node and internals.in_backward()):
             return None
-        self._core.recording.reshaped += 1
+        self._core.recording.structure_version += 1
         return self._core.recording.module_call(self._core.recording.get(walk.node.call))
 
     def _plan(self, family: Family, module: nn.Module) -> set[int] | None:

@@ -144,6 +144,7 @@ class OpTracer(TorchFunctionMode):
             op.args, op.kwargs = frozen
             recorder.callables[op.id] = func
             if parent is None and caller.f_code.co_filename.endswith("grad_scaler.py"):
+                op.scales_loss = True
                 op.note("scales the loss")
         live = Live(op, None, args, kwargs, frame)
         starts_line = state.fresh_line == id(frame)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.tensors import Layout
+from tdebug.protocol.tensors import DENSE_LIMIT, Layout
 from tdebug.recording.store import Block, Store
 from tdebug.recording.values import EVICTED, Value, gone
 from tdebug.tensors import internals
-from tdebug.tensors.layout import DENSE_LIMIT, is_ordinary, layout_of, ordinary_layout
+from tdebug.tensors.layout import is_ordinary, layout_of, ordinary_layout
 from tdebug.tensors.statistics import extremes
 
 WATCHED_COPY_LIMIT = 1 << 18  # While only watching, a larger tensor keeps just its extremes.
@@ -174,7 +174,7 @@ class Tracker:
         if not watching:
             value.summary()
         elif not value.missing():
-            value.ends = extremes(tensor)
+            value.extremes = extremes(tensor)
 
     def _capture_unusual(self, tensor: Tensor, producer: int | None) -> Value:
         layout = layout_of(tensor)

@@ -9,7 +9,7 @@ from tdebug.loading import neighbours, syntax
 from tdebug.loading.constructing import is_config_name, parameters_of
 from tdebug.loading.errors import MissingArguments, some
 from tdebug.loading.importing import Source, package_root
-from tdebug.protocol.options import Blank, LoadOptions, Question, Refusal, command_line
+from tdebug.protocol.options import FormField, LoadOptions, Question, Refusal, command_line
 
 
 def choose(prompt: str, file: str, names: list[str], options: LoadOptions) -> Refusal:
@@ -18,7 +18,7 @@ def choose(prompt: str, file: str, names: list[str], options: LoadOptions) -> Re
     return Refusal(f"{prompt} Choose one:{lines}", Question(prompt, targets=targets))
 
 
-def fill_in(prompt: str, blanks: list[Blank], options: LoadOptions, detail: str = "") -> Refusal:
+def fill_in(prompt: str, blanks: list[FormField], options: LoadOptions, detail: str = "") -> Refusal:
     def answers(flag: str, unknown: str) -> list[str]:
         return [f"{blank.name}={blank.suggestion or unknown}" for blank in blanks if blank.flag == flag]
 
@@ -40,23 +40,24 @@ def for_arguments(error: MissingArguments, source: Source | None, options: LoadO
     for path, parameter in error.missing.items():
         if source and is_config_name(path) and (fields := _fields_read(source, path)):
             blanks += [
-                Blank("-a", f"{path}.{field}", neighbours.constant(node, source.tree)) for field, node in fields.items()
+                FormField("-a", f"{path}.{field}", neighbours.constant(node, source.tree))
+                for field, node in fields.items()
             ]
             continue
         value, place = seen.get(path, ("", ""))
         hint = ", ".join(filter(None, [annotation_text(parameter), place and f"{value} in {place}"]))
-        blanks.append(Blank("-a", path, value, hint))
+        blanks.append(FormField("-a", path, value, hint))
     return fill_in(f"{name} needs arguments: {some((blank.name for blank in blanks), 20)}.", blanks, options, detail)
 
 
 def for_unset_fields(name: str, fields: list[str], options: LoadOptions, detail: str) -> Refusal:
     """The default config did not build. Its fields that are None are the likely cause."""
-    blanks = [Blank("-a", field, "None") for field in dict.fromkeys(fields)]
+    blanks = [FormField("-a", field, "None") for field in dict.fromkeys(fields)]
     return fill_in(f"{name} may need a value for some of: {some(fields, 20)}.", blanks, options, detail)
 
 
 def for_global(name: str, source: Source, options: LoadOptions, detail: str) -> Refusal:
-    blank = Blank("--define", name, neighbours.constant(ast.Name(name, ast.Load()), source.tree))
+    blank = FormField("--define", name, neighbours.constant(ast.Name(name, ast.Load()), source.tree))
     return fill_in(f"The model needs the global {name}, which has no value.", [blank], options, detail)
 
 

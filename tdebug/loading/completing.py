@@ -13,7 +13,7 @@ from tdebug.loading.inputs import InputMaker, Inputs
 from tdebug.loading.probing import Guess, probe
 from tdebug.loading.specs import parse_shape
 from tdebug.loading.trials import Trial
-from tdebug.protocol.options import Blank, LoadOptions, Refusal
+from tdebug.protocol.options import FormField, LoadOptions, Refusal
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -92,7 +92,7 @@ class Completer:
         if isinstance(trial.error, ImportError | NameError):
             raise Refusal(f"{self._name} cannot run: {describe(trial.error)}")
         if trial.error:
-            blanks = [Blank("-i", p.name, spec, asking.annotation_text(p)) for p, spec in zip(missing, guess)]
+            blanks = [FormField("-i", p.name, spec, asking.annotation_text(p)) for p, spec in zip(missing, guess)]
             prompt = f"Could not guess the inputs of {self._name}: {some(p.name for p in missing)}."
             detail = f"The guess that got furthest (the fault may be the guess's) ended in {describe(trial.error)}"
             if isinstance(self._maker.model, nn.Module) and isinstance(trial.error, AssertionError | AttributeError):

@@ -6,7 +6,7 @@ from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.views import Kind
 
 
-class Script(Struct, kw_only=True):
+class ScriptOptions(Struct, kw_only=True):
     argv: list[str]
     module: bool = False
     pause: bool = True
@@ -15,7 +15,7 @@ class Script(Struct, kw_only=True):
     save_on_fault: str | None = None
 
 
-class Diff(Struct, kw_only=True):
+class DiffOptions(Struct, kw_only=True):
     other: LoadOptions
     renames: list[tuple[str, str]] = []
     rtol: float | None = None
@@ -28,8 +28,8 @@ class Launch(Struct, kw_only=True):
     kind: Kind
     target: str
     options: LoadOptions | None = None
-    script: Script | None = None
-    diff: Diff | None = None
+    script: ScriptOptions | None = None
+    diff: DiffOptions | None = None
     memory: int | None = None
     eager: bool = False
     ignore: list[str] = []

@@ -23,7 +23,7 @@ class LoadOptions(Struct, kw_only=True):
     seed: int = 0
 
 
-class Blank(Struct):
+class FormField(Struct):
     """One thing that the loader could not work out. The answer becomes `FLAG NAME=ANSWER`."""
 
     flag: Literal["-a", "-i", "--define"]
@@ -37,7 +37,7 @@ class Question(Struct):
 
     prompt: str
     targets: list[str] = []
-    blanks: list[Blank] = []
+    blanks: list[FormField] = []
 
 
 class Refusal(Exception):

@@ -12,14 +12,14 @@ from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
 from tdebug.protocol.views import (
     Breakpoint,
     CallDetail,
+    CallLink,
     CallRows,
     Comparison,
-    Finding,
+    Diagnosis,
+    Evaluation,
     GradientFlow,
     GraphRows,
-    Link,
     Origin,
-    Shown,
     SourceText,
 )
 
@@ -69,7 +69,7 @@ class Catch(Request[bool]):
     on: bool | None
 
 
-class Evaluate(Request[Shown]):
+class Evaluate(Request[Evaluation]):
     source: str
     at: int | None = None
 
@@ -81,17 +81,17 @@ class Resolve(Request[TensorInfo]):
     at: int | None = None
 
 
-class GradientOf(Request[Shown]):
+class GradientOf(Request[Evaluation]):
     expression: str
     at: int | None = None
 
 
-class Display(Request[list[Shown]]):
+class Display(Request[list[Evaluation]]):
     add: str = ""
     remove: str | None = None  # A number or an expression; empty means all.
 
 
-class Assign(Request[Shown]):
+class Assign(Request[Evaluation]):
     statement: str
     at: int | None = None
 
@@ -106,11 +106,11 @@ class Save(Request[str]):
     path: str
 
 
-class Stack(Request[list[Link]]):
+class Stack(Request[list[CallLink]]):
     at: int | None = None
 
 
-class Select(Request[Link]):
+class Select(Request[CallLink]):
     """Make another call the current one: so many levels up the stack, or the latest that matches."""
 
     up: int = 0
@@ -123,15 +123,12 @@ class ListCalls(Request[CallRows]):
     start: int = 0
     count: int = 200
     find: int | None = None
+    filter: str = ""
 
 
 class Fold(Request[None]):
     call: int | None
     open: bool
-
-
-class Filter(Request[None]):
-    text: str
 
 
 class Describe(Request[CallDetail]):
@@ -205,7 +202,7 @@ class ReadOrigin(Request[Origin]):
     handle: int
 
 
-class ReadFindings(Request[list[Finding]]):
+class ReadFindings(Request[Diagnosis]):
     pass
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 Number = int | float
+DENSE_LIMIT = 1 << 24  # The most elements that a sparse tensor is expanded to.
 
 
 class Layout(Struct, gc=False, array_like=True):
@@ -27,6 +28,11 @@ class Layout(Struct, gc=False, array_like=True):
     @property
     def floating(self) -> bool:
         return "float" in self.dtype or "complex" in self.dtype
+
+    @property
+    def read_as_row(self) -> bool:
+        """Whether its elements are read as one row: a nested tensor's, or a large sparse one's stored values."""
+        return self.kind == "nested" or (self.kind.startswith("sparse") and self.numel > DENSE_LIMIT)
 
     @property
     def contiguous(self) -> bool:
@@ -87,8 +93,7 @@ class TensorInfo(Struct, kw_only=True):
     @property
     def readable_shape(self) -> tuple[int, ...]:
         """A nested or large sparse tensor is read as one row, whose length only the program knows."""
-        as_row = self.stats and ("end to end" in self.stats.note or "stored" in self.stats.note)
-        return (1 << 62,) if as_row else self.layout.shape
+        return (1 << 62,) if self.layout.read_as_row else self.layout.shape
 
 
 class Histogram(Struct):

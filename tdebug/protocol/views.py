@@ -40,7 +40,22 @@ class Finding(Struct, kw_only=True):
     consequences: "list[Finding]" = []  # Quoted whole, or Python 3.10 would not resolve it.
 
 
-class Shown(Struct, kw_only=True):
+class SkippedCheck(Struct):
+    """A kind of finding that was not looked for, or not to the end."""
+
+    kind: str
+    reason: str
+
+
+class Diagnosis(Struct):
+    """What was found, and what was looked for. `checked` is empty for a file that does not say."""
+
+    findings: list[Finding]
+    checked: list[str] = []
+    skipped: list[SkippedCheck] = []
+
+
+class Evaluation(Struct, kw_only=True):
     """The result of an expression."""
 
     expression: str
@@ -70,8 +85,9 @@ class Stop(Struct, kw_only=True):
     finding: Finding | None = None
     status: int | None = None  # The program's exit status, with reason "exit".
     message: str = ""
+    ran_backward: bool = True  # With phase "done": whether there was a backward pass.
     outputs: list[TensorInfo] = []
-    displays: list[Shown] = []
+    displays: list[Evaluation] = []
 
 
 class Breakpoint(Struct, kw_only=True):
@@ -99,6 +115,15 @@ class Point(Struct, array_like=True):
 Kind = Literal["model", "run", "saved", "diff"]
 
 
+class ModelSummary(Struct, frozen=True):
+    """What the header says of the model. The device and dtype are those of its first parameter, if it has one."""
+
+    name: str = ""
+    mode: str = ""
+    device: str = ""
+    dtype: str = ""
+
+
 class Status(Struct, kw_only=True):
     """Sent whenever it changes. `serial` goes up at each stop, `revision` whenever the panes may be out of date."""
 
@@ -108,13 +133,14 @@ class Status(Struct, kw_only=True):
     revision: int = 0
     target: str = ""
     activity: str = "starting Python"
-    model: str = ""
+    model: ModelSummary = ModelSummary()
     rank: int | None = None
     step: int = 0
     stop: Stop | None = None
     notes: list[str] = []
     guesses: list[str] = []
     breakpoints: list[Breakpoint] = []
+    reconnect: bool = False  # The program is about to start a new process, which will listen in the same folder.
     question: Question | None = None
     options: LoadOptions | None = None
     losses: list[Point] = []
@@ -202,7 +228,7 @@ class GradientFlow(Struct):
     rows: list[GradientRow]
 
 
-class Link(Struct, kw_only=True):
+class CallLink(Struct, kw_only=True):
     """A call, as one line of a stack or of a tensor's history."""
 
     call: int | None
@@ -215,9 +241,9 @@ class Link(Struct, kw_only=True):
 
 
 class Origin(Struct):
-    producer: Link
-    operands: list[tuple[TensorInfo, Link]]
-    consumers: list[Link]
+    producer: CallLink
+    operands: list[tuple[TensorInfo, CallLink]]
+    consumers: list[CallLink]
 
 
 class Pair(Struct, kw_only=True):

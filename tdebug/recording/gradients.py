@@ -98,12 +98,12 @@ def _uses(recording: Recording, value: Value) -> list[Use]:
 
 def _latest_pass(recording: Recording, node: Node, output: int) -> int:
     """The pass to show for an output. Shares from different passes are never added up."""
-    if recording.aside:
-        return recording.aside.id
+    if recording.adhoc_pass:
+        return recording.adhoc_pass.id
     users = [recording.nodes.get(use.node) for use in node.uses if use.output == output]
     ran = {number for other in [node, *users] if other for number in other.flows}
     for candidate in reversed(recording.passes):
-        if not candidate.aside and (candidate.id in ran or any(edge[0] == node.id for edge, _ in candidate.seeds)):
+        if not candidate.adhoc and (candidate.id in ran or any(edge[0] == node.id for edge, _ in candidate.seeds)):
             return candidate.id
     return -1
 

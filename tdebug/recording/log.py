@@ -58,6 +58,7 @@ class Call(Struct, kw_only=True, gc=False):
     error: str = ""
     edited: bool = False
     in_place: bool = False  # An op that wrote to its first output.
+    scales_loss: bool = False  # GradScaler's multiplication.
     opaque: bool = False  # Only its inputs and outputs were recorded.
     repeat: int | None = None  # The call that repeated this one, to record inside it.
     notes: tuple[str, ...] = ()
@@ -134,7 +135,7 @@ class Pass(Struct, kw_only=True):
     label: str
     seeds: list[tuple[Edge, Any]] = []
     loss: Any = None
-    aside: bool = False  # Asked for by `backward EXPR`; no part of the run.
+    adhoc: bool = False  # Asked for by `backward EXPR`; no part of the run.
     guessed: bool = False  # The seeds are random, as no loss was given.
     done: bool = False
     file: str | None = None
@@ -161,6 +162,8 @@ class Failure(Struct, kw_only=True):
     file: str | None = None
     line: int | None = None
     traceback: str = ""
+    cause: Literal["", "device", "out_of_memory"] = ""  # "device": the device has failed, and cannot be used again.
+    exact: bool = True  # False if an earlier kernel may have caused it, as a device reports its errors late.
 
 
 class Model(Struct, kw_only=True):
@@ -175,7 +178,7 @@ class Recording:
     def __init__(self, budget: int, first_call: int = 0) -> None:
         self.store = Store(budget)
         self.calls: dict[int, Call] = {}
-        self.top: list[int] = []
+        self.top_level: list[int] = []
         self.nodes: dict[int, Node] = {}
         self.events: list[Event] = []
         self.passes: list[Pass] = []
@@ -186,8 +189,8 @@ class Recording:
         self.findings: list[Finding] | None = None  # Only a saved recording carries its own.
         self.next_call = first_call
         self.dropped = 0
-        self.reshaped = 0  # Goes up when calls are added or removed anywhere but at the end.
-        self.aside: Pass | None = None  # While set, its gradients are shown in place of the run's.
+        self.structure_version = 0  # Goes up when calls are added or removed anywhere but at the end.
+        self.adhoc_pass: Pass | None = None  # While set, its gradients are shown in place of the run's.
         self.sums: dict[Any, Value] = {}
         self.sources: dict[str, list[str]] = {}
 
@@ -195,7 +198,7 @@ class Recording:
         self.calls[call.id] = call
         self.next_call = call.id + 1
         if call.parent is None:
-            self.top.append(call.id)
+            self.top_level.append(call.id)
             return
         parent = self.calls[call.parent]
         if parent.children is None:
@@ -208,7 +211,7 @@ class Recording:
     def retract(self, call: Call) -> None:
         """Take back a call that turned out to be no tensor op."""
         del self.calls[call.id]
-        siblings = self.top if call.parent is None else self.calls[call.parent].children or []
+        siblings = self.top_level if call.parent is None else self.calls[call.parent].children or []
         if siblings[-1] == call.id:
             siblings.pop()
         else:
@@ -255,7 +258,7 @@ class Recording:
             if call.done and not call.children:
                 del self.calls[call.id]
                 self.dropped += 1
-        self.top = [call for call in self.top if call in self.calls]
+        self.top_level = [call for call in self.top_level if call in self.calls]
         self.events[:] = [event for event in self.events if event.call in self.calls]
         # A leaf belongs to no call. Those of the oldest step that is left may be used again.
         step = next(iter(self.calls.values())).step
@@ -265,4 +268,4 @@ class Recording:
             if node.call in self.calls or (node.leaf and node.step >= step)
         }
         self.sums.clear()
-        self.reshaped += 1
+        self.structure_version += 1

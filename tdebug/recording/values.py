@@ -22,7 +22,7 @@ _numbers = itertools.count(1)
 class Value:
     """Its elements are in `copy`, or `source` fetches them and raises Refusal when it cannot. Read under `Quiet`."""
 
-    __slots__ = ("copy", "edge", "ends", "hooked", "id", "layout", "name", "note", "producer", "source", "stats",
+    __slots__ = ("copy", "edge", "extremes", "hooked", "id", "layout", "name", "note", "producer", "source", "stats",
                  "storage")  # fmt: skip
 
     def __init__(self, layout: Layout, storage: int = 0, producer: int | None = None) -> None:
@@ -37,7 +37,7 @@ class Value:
         self.copy: Tensor | None = None
         self.source: Callable[[], Tensor] = evicted
         self.stats: Stats | None = None
-        self.ends: Any = None  # The least and greatest element, perhaps still on their device.
+        self.extremes: Any = None  # The least and greatest element, perhaps still on their device.
 
     def read(self) -> Tensor:
         """The elements, as an ordinary tensor. Never write to it."""
@@ -74,12 +74,12 @@ class Value:
         return any(map(math.isnan, self._extremes()))
 
     def _extremes(self) -> list[float]:
-        if self.ends is None and self.layout.floating:
+        if self.extremes is None and self.layout.floating:
             try:
-                self.ends = extremes(self.read())
+                self.extremes = extremes(self.read())
             except Refusal:
                 return []
-        return [float(end) for end in self.ends or ()]
+        return [float(end) for end in self.extremes or ()]
 
 
 def gone(reason: str) -> Callable[[], Tensor]:

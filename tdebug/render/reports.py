@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from rich.text import Text
 
-from tdebug.protocol.views import Breakpoint, Finding, Link, Origin, SourceText, Stop
+from tdebug.protocol.views import Breakpoint, CallLink, Finding, Origin, SourceText, Stop
 from tdebug.render import tensors
 from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, place, wrap
 
@@ -16,7 +16,7 @@ def position(stop: Stop) -> str:
     if stop.reason == "exit":
         return stop.message or f"the program exited with status {stop.status}"
     if stop.phase == "done":
-        return "backward is done" if "no backward" not in stop.message else "the run is done"
+        return "backward is done" if stop.ran_backward else "the run is done"
     name = stop.module or stop.root
     if stop.finding and stop.finding.kind == "exception":
         return f"exception in {name or 'the program'}"
@@ -97,18 +97,18 @@ def findings_lines(findings: list[Finding], width: int) -> list[Text]:
     return [*lines, Text(total) if findings else Text("✓ Nothing wrong was found.", GOOD)]
 
 
-def link_items(link: Link) -> list[Text]:
+def link_items(link: CallLink) -> list[Text]:
     number = "" if link.call is None else f"#{link.call}"
     inside = f"in {link.module}" if link.module and not link.label.startswith(link.module) else ""
     return [Text(number, DIM), Text(link.label, "bold"), Text(inside, DIM), Text(place(link.file, link.line), ACCENT)]
 
 
-def link_lines(link: Link, width: int, indent: str = "") -> list[Text]:
+def link_lines(link: CallLink, width: int, indent: str = "") -> list[Text]:
     lines = flow(link_items(link), width, indent)
     return lines + [Text(indent + "    ").append_text(highlight(link.source)[0])] * bool(link.source)
 
 
-def stack_lines(links: list[Link], width: int) -> list[Text]:
+def stack_lines(links: list[CallLink], width: int) -> list[Text]:
     return [line for link in links for line in link_lines(link, width, "▶ " if link.current else "  ")[:1]]
 
 

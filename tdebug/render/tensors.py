@@ -5,7 +5,7 @@ import itertools
 from rich.text import Text
 
 from tdebug.protocol.tensors import Histogram, Layout, TensorInfo, Window
-from tdebug.protocol.views import CallDetail, Shown
+from tdebug.protocol.views import CallDetail, Evaluation
 from tdebug.render import plots
 from tdebug.render.text import (
     ACCENT,
@@ -45,7 +45,7 @@ def summary(info: TensorInfo) -> list[Text]:
     return [*items, *_faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
 
 
-def shown(result: Shown, width: int, named: bool = False) -> list[Text]:
+def shown(result: Evaluation, width: int, named: bool = False) -> list[Text]:
     label = [Text(f"{result.expression} =", "bold")] if named else []
     if result.error:
         lines = flow([*label, Text(result.error, FAULT)], width)

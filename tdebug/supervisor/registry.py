@@ -3,14 +3,14 @@
 import os
 import time
 
+from tdebug.protocol.folders import ProgramEntry, ProgramFolder, home
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import Entry, Place, home
 
 STARTUP_SECONDS = 60
 LOG_SECONDS = 7 * 24 * 3600
 
 
-def _answers(place: Place, entry: Entry) -> bool:
+def _answers(place: ProgramFolder, entry: ProgramEntry) -> bool:
     """A process id can be reused, so a program that has begun to listen must still be listening."""
     try:
         if (place.folder / "agent").exists():
@@ -22,7 +22,7 @@ def _answers(place: Place, entry: Entry) -> bool:
     return True
 
 
-def alive() -> list[Entry]:
+def alive() -> list[ProgramEntry]:
     """Every live program, after clearing away what dead ones left."""
     entries = []
     for path in home().iterdir():
@@ -30,7 +30,7 @@ def alive() -> list[Entry]:
             age = time.time() - path.stat().st_mtime
         except FileNotFoundError:
             continue
-        place = Place(path)
+        place = ProgramFolder(path)
         if path.suffix == ".log" and age > LOG_SECONDS:
             path.unlink(missing_ok=True)
         elif (entry := place.entry()) and _answers(place, entry):
@@ -40,7 +40,7 @@ def alive() -> list[Entry]:
     return sorted(entries, key=lambda entry: (entry.group, entry.rank or 0, entry.pid))
 
 
-def _supervised(place: Place) -> bool:
+def _supervised(place: ProgramFolder) -> bool:
     """Whether a supervisor is still there to report the death and clear up."""
     try:
         place.connect("supervisor").close()
@@ -49,7 +49,7 @@ def _supervised(place: Place) -> bool:
     return True
 
 
-def find(name: str | None) -> list[Place]:
+def find(name: str | None) -> list[ProgramFolder]:
     """A program by its id, or the start of it, with the other ranks of its job. With no name, the only one."""
     entries = alive()
     chosen = [entry for entry in entries if name is None or entry.id.startswith(name) or name == str(entry.pid)]
@@ -59,4 +59,4 @@ def find(name: str | None) -> list[Place]:
         if jobs:
             raise Refusal(f"say which program:{listing}")
         raise Refusal(f"no program has the id {name}{listing}" if name else "no program is being debugged")
-    return [Place(home() / entry.id) for entry in entries if (entry.group or entry.id) in jobs]
+    return [ProgramFolder(home() / entry.id) for entry in entries if (entry.group or entry.id) in jobs]

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from tdebug.protocol import wire
-from tdebug.protocol.places import Place
+from tdebug.protocol.folders import ProgramFolder
 
 OUTPUT_LIMIT = 32 << 20
 BACKLOG_LIMIT = 20_000
@@ -26,7 +26,9 @@ GRACE_SECONDS = 1.0
 
 
 class Supervisor:
-    def __init__(self, place: Place, listener: socket.socket, command: list[str], pty: bool, keep_stdin: bool) -> None:
+    def __init__(
+        self, place: ProgramFolder, listener: socket.socket, command: list[str], pty: bool, keep_stdin: bool
+    ) -> None:
         self._place, self._listener = place, listener
         self._output: deque[wire.Output] = deque()
         self._kept = 0

@@ -5,8 +5,8 @@ import sys
 from typing import NoReturn
 
 from tdebug.protocol import wire
+from tdebug.protocol.folders import ProgramEntry, ProgramFolder
 from tdebug.protocol.launch import Launch
-from tdebug.protocol.places import Entry, Place
 from tdebug.supervisor.relay import Supervisor
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -21,19 +21,19 @@ from tdebug.agent.main import main
 main()"""
 
 
-def _announce(place: Place, launch: Launch, pid: int) -> None:
-    place.announce(Entry(id=place.id, pid=pid, target=launch.target, state="loading", kind=launch.kind))
+def _announce(place: ProgramFolder, launch: Launch, pid: int) -> None:
+    place.announce(ProgramEntry(id=place.id, pid=pid, target=launch.target, state="loading", kind=launch.kind))
 
 
-def prepare(launch: Launch, supervised: bool) -> tuple[Place, list[str]]:
+def prepare(launch: Launch, supervised: bool) -> tuple[ProgramFolder, list[str]]:
     """The program's folder, and the command that starts it."""
-    place = Place.create()
+    place = ProgramFolder.create()
     (place.folder / "launch").write_bytes(wire.encode(launch))
     _announce(place, launch, os.getpid())
     return place, [sys.executable, "-c", _BOOT, str(place.folder), "supervised" if supervised else "alone"]
 
 
-def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> Place:
+def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> ProgramFolder:
     """Call this before any thread starts: it forks, which is quicker than starting another Python."""
     place, command = prepare(launch, supervised=True)
     listener = place.listen("supervisor")

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.tensors import Layout
+from tdebug.protocol.tensors import DENSE_LIMIT, Layout
 from tdebug.tensors import internals
 
 CHUNK = 1 << 18
-DENSE_LIMIT = 1 << 24
 _ORDINARY = (Tensor, nn.Parameter)
 
 

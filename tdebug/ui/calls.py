@@ -42,7 +42,9 @@ class Calls:
         version = id(context.debuggee.current), context.debuggee.status.revision, self.filter
         in_view = scroller.fit(scroller.total, height)
         if version != self._version or sought is not None or not all(row in self._rows for row in in_view):
-            listed = context.ask(requests.ListCalls(max(0, scroller.top - height // 2), 2 * height + 1, sought))
+            listed = context.ask(
+                requests.ListCalls(max(0, scroller.top - height // 2), 2 * height + 1, sought, self.filter)
+            )
             kept = self._rows if version == self._version else {}
             self._rows, self._version = kept | dict(enumerate(listed.rows, listed.start)), version
             self._dropped = listed.dropped

@@ -258,7 +258,6 @@ class Desk:
 
     def filter(self, text: str) -> None:
         def apply() -> None:
-            self.debuggee.ask(requests.Filter(text))
             calls.filter, calls.sought = text, None if text else self.context.at
             if text:
                 calls.restart()

@@ -2,6 +2,7 @@
 
 import os
 
+from msgspec.structs import astuple
 from rich.text import Text
 
 from tdebug.client.debuggee import Debuggee
@@ -17,7 +18,7 @@ def header(debuggee: Debuggee, width: int, busy: str) -> Text:
     target = os.path.basename(status.target.partition("(")[0]) if not status.target.startswith("hf:") else status.target
     left = [(0, Text("tdebug", f"bold {ACCENT}")), (2, Text(target, "bold"))]
     left += [
-        (9 if number else 6, Text(part, DIM if number else "")) for number, part in enumerate(status.model.split("  "))
+        (9 if number else 6, Text(part, DIM if number else "")) for number, part in enumerate(astuple(status.model))
     ]
     left.append((1, Text(f"guessed {' and '.join(status.guesses)}" if status.guesses else "", SUSPECT)))
     left.append((3, Text("recording" * (status.kind == "saved"), SUSPECT)))

@@ -126,7 +126,7 @@ class FindingsPage(ListPage):
         self._skipped = 0
 
     def draw(self, width: int, height: int, focused: bool) -> list[Text]:
-        found, stop = self.context.ask(requests.ReadFindings()), self.context.debuggee.status.stop
+        found, stop = self.context.ask(requests.ReadFindings()).findings, self.context.debuggee.status.stop
         if not found:
             finished = stop is not None and stop.phase == "done"
             return wrap("✓ Nothing wrong was found" + ("." if finished else " so far. Press c to run on."), width, GOOD)

@@ -13,8 +13,8 @@ import pytest
 
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import requests, wire
+from tdebug.protocol.folders import home
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.places import home
 from tests.models import Net, image
 from tests.support import require
 

@@ -14,7 +14,7 @@ import pytest
 from tdebug.agent import embedded, side
 from tdebug.compare import Difference
 from tdebug.loading import forget_user_modules
-from tdebug.protocol.launch import Diff, Launch
+from tdebug.protocol.launch import DiffOptions, Launch
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.recording import tdb
 from tdebug.supervisor import registry
@@ -48,7 +48,7 @@ def diff(tmp_path, monkeypatch):
     write(tmp_path / "a.py", GATED.format("gate", "up", "self.gate(x).sigmoid() * self.up(x)"))
 
     def run(a, b, **options):
-        launch = Launch(kind="diff", target=a.target, options=a, diff=Diff(other=b, **options), catch=False)
+        launch = Launch(kind="diff", target=a.target, options=a, diff=DiffOptions(other=b, **options), catch=False)
         runs = []
         for name, own in (("A", a), ("B", b)):
             with embedded.visiting(launch) as session, tempfile.TemporaryFile() as file:

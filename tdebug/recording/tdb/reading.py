@@ -64,7 +64,7 @@ def _saved(index: schema.Index, reader: Reader) -> Saved:
     for terms, total in index.sums:
         recording.sums[tuple((values[term].id, _projection(cut)) for term, cut in terms)] = values[total]
     recording.failure = recast(log.Failure, index.failure) if index.failure else None
-    recording.top, recording.dropped, recording.guessed_inputs = index.top, index.dropped, index.guessed_inputs
+    recording.top_level, recording.dropped, recording.guessed_inputs = index.top, index.dropped, index.guessed_inputs
     recording.loss, recording.next_call = _optional(index.loss, values), max(recording.calls, default=-1) + 1
     recording.findings = msgspec.convert(index.findings, list[Finding] | None, from_attributes=True)
     _check_calls(recording)
@@ -86,7 +86,7 @@ def _check_calls(recording: log.Recording) -> None:
             raise ValueError(f"call {call.id} is older than its parent")
         if any(calls[child].parent != call.id for child in call.children or ()):
             raise ValueError(f"call {call.id} lists another's child")
-    if unknown := {*recording.top, *(event.call for event in recording.events)} - calls.keys():
+    if unknown := {*recording.top_level, *(event.call for event in recording.events)} - calls.keys():
         raise ValueError(f"there is no call {min(unknown)}")
 
 
@@ -109,7 +109,13 @@ def _node(row: schema.Node, values: list[Value]) -> log.Node:
 
 def _value(row: schema.Value, blocks: list[schema.Block], reader: Reader) -> Value:
     value = Value(recast(Layout, row.layout), row.storage, row.producer)
-    value.edge, value.name, value.note, value.hooked, value.ends = row.edge, row.name, row.note, row.hooked, row.ends
+    value.edge, value.name, value.note, value.hooked, value.extremes = (
+        row.edge,
+        row.name,
+        row.note,
+        row.hooked,
+        row.ends,
+    )
     value.stats = recast(Stats, row.stats) if row.stats else None
     if row.view is None:
         value.source = gone(row.missing or "it is not in the file")

@@ -6,7 +6,7 @@ skip those that they do not know. Anything else needs a new version. Values and 
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Frozen = Any  # Nested arguments, as `nesting.pack` writes them.
 Shape = tuple[int, ...]
@@ -109,6 +109,7 @@ class Call(Struct, omit_defaults=True, gc=False):
     opaque: bool = False
     repeat: int | None = None
     notes: tuple[str, ...] = ()
+    scales_loss: bool = False
 
 
 class Projection(Struct, array_like=True, gc=False):
@@ -136,7 +137,7 @@ class Pass(Struct):
     label: str
     seeds: list[tuple[Edge, int]]
     loss: int | None
-    aside: bool
+    adhoc: bool = field(name="aside")
     guessed: bool
     done: bool
     file: str | None
@@ -159,6 +160,8 @@ class Failure(Struct):
     file: str | None
     line: int | None
     traceback: str
+    cause: Literal["", "device", "out_of_memory"] = ""
+    exact: bool = True
 
 
 class Model(Struct):

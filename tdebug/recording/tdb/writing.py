@@ -70,7 +70,7 @@ def _row(value: Value, view: schema.View | None, missing: str) -> schema.Value:
     return schema.Value(
         recast(schema.Layout, value.layout), value.storage, value.producer, value.edge, value.name, value.note,
         value.hooked, recast(schema.Stats, value.stats) if value.stats else None,
-        (float(value.ends[0]), float(value.ends[1])) if value.ends else None, view, missing,
+        (float(value.extremes[0]), float(value.extremes[1])) if value.extremes else None, view, missing,
     )  # fmt: skip
 
 
@@ -181,7 +181,7 @@ class _Tables:
         calls = [_encoded(self._call(call)) for call in recording.calls.values()]
         models = list(map(self._model, recording.models))
         return schema.Index(
-            blocks=[], values=[], sums=[], calls=calls, models=models, top=recording.top,
+            blocks=[], values=[], sums=[], calls=calls, models=models, top=recording.top_level,
             modules=[recast(schema.Module, module) for _, module in self._modules.values()],
             nodes=[_encoded(self._node(node)) for node in recording.nodes.values()],
             events=[_encoded(recast(schema.Event, event)) for event in recording.events],

@@ -14,7 +14,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Kind
 
 
-class Entry(Struct, kw_only=True):
+class ProgramEntry(Struct, kw_only=True):
     id: str
     pid: int
     target: str
@@ -38,11 +38,11 @@ def home() -> Path:
 
 
 @dataclass(frozen=True)
-class Place:
+class ProgramFolder:
     folder: Path
 
     @classmethod
-    def create(cls) -> "Place":
+    def create(cls) -> "ProgramFolder":
         folder = home() / os.urandom(3).hex()
         folder.mkdir(mode=0o700)
         return cls(folder)
@@ -66,7 +66,7 @@ class Place:
         """The output of a program that ended while nobody was attached."""
         return self.folder.with_suffix(".log")
 
-    def announce(self, entry: Entry) -> None:
+    def announce(self, entry: ProgramEntry) -> None:
         scratch = self.folder / f"entry.{os.getpid()}"
         try:
             scratch.write_bytes(msgspec.json.encode(entry))
@@ -74,9 +74,9 @@ class Place:
         except OSError:
             return  # A full or swept /tmp must not end a training run.
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> ProgramEntry | None:
         try:
-            return msgspec.json.decode((self.folder / "entry").read_bytes(), type=Entry)
+            return msgspec.json.decode((self.folder / "entry").read_bytes(), type=ProgramEntry)
         except (OSError, msgspec.DecodeError):
             return None
 
