@@ -14,9 +14,7 @@ from tdebug.agent.opened import as_module, run_model
 from tdebug.agent.session import Session
 from tdebug.compare import align, measure, paired
 from tdebug.engine.replay import Shield
-from tdebug.loading import Loaded, load
-from tdebug.loading.errors import some, user_code
-from tdebug.loading.specs import float_dtype
+from tdebug.loading import Loaded, float_dtype, load, some, user_code
 from tdebug.protocol.options import LoadOptions
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording

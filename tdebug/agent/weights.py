@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tdebug.loading.errors import some
+from tdebug.loading import some
 from tdebug.recording.gradients import parameters_read
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value

@@ -1,7 +1,8 @@
 """Target and options in; model, inputs and loss out."""
 
+from tdebug.loading.errors import some, user_code
 from tdebug.loading.loader import Loaded, load
+from tdebug.loading.specs import float_dtype
 from tdebug.loading.user_modules import forget_user_modules
-from tdebug.protocol.options import command_line
 
-__all__ = ["Loaded", "command_line", "forget_user_modules", "load"]
+__all__ = ["Loaded", "float_dtype", "forget_user_modules", "load", "some", "user_code"]
