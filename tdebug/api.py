@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tdebug.protocol.views import Finding
+from tdebug.protocol.views import Diagnosis, Finding
 
 __all__ = ["Finding", "Report", "breakpoint", "check", "debug"]
 
@@ -20,10 +20,10 @@ class Report:
         return all(finding.severity == "note" for finding in self.findings)
 
     def __str__(self) -> str:
-        from tdebug.render.reports import findings_lines
+        from tdebug.render.reports import diagnosis_lines
         from tdebug.render.text import safe
 
-        return "\n".join(safe(line).plain for line in findings_lines(self.findings, 100))
+        return "\n".join(safe(line).plain for line in diagnosis_lines(Diagnosis(self.findings), 100))
 
 
 def debug(

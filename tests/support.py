@@ -16,7 +16,7 @@ from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol.launch import Launch, ScriptOptions
 from tdebug.protocol.views import Stop
-from tdebug.render.text import Look
+from tdebug.render.text import TerminalStyle
 
 ROOT = Path(__file__).parent.parent
 EXIT = Stop(reason="exit", phase="done")
@@ -78,8 +78,8 @@ class Driver:
         self.session = started.get(timeout=60)
         self.debuggee = Debuggee([self.session.program.place])
         self.debuggee.open()
-        self.console = Console(self.debuggee, Look(), 100, 24)
-        self.console.patience = 120
+        self.console = Console(self.debuggee, TerminalStyle(), 100, 24)
+        self.console.move_timeout = 120
         assert self.debuggee.wait(timeout=120)
 
     @classmethod

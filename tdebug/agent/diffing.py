@@ -93,7 +93,7 @@ class _Worker:
         """`lead` is the path or descriptor of the other side's recording. Returns notes on what the two share."""
         program, label = self._session.program, f"{self._name} ({options.target})"
         launch = msgspec.structs.replace(program.launch, memory=self._session.budget)
-        job = Job(self._name, options, launch, str(program.place.folder), lead if isinstance(lead, str) else None)
+        job = Job(self._name, options, launch, str(program.place.path), lead if isinstance(lead, str) else None)
         activity = "starting"
         try:
             job.send(self._connection, [self.file.fileno(), *([lead] if isinstance(lead, int) else [])])

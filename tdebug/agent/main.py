@@ -14,7 +14,7 @@ from tdebug.protocol.launch import Launch
 def main() -> None:
     folder, supervised = sys.argv[1:]
     place = ProgramFolder(Path(folder))
-    launch = msgspec.msgpack.decode((place.folder / "launch").read_bytes(), type=Launch)
+    launch = msgspec.msgpack.decode((place.path / "launch").read_bytes(), type=Launch)
     program = Program(place, launch, supervised == "supervised")
     if launch.kind == "run":
         run_script(program)

@@ -59,8 +59,8 @@ def main(descriptor: int) -> NoReturn:
         os._exit(1)
     # Inside the folder of the process that asked, where `tdebug ls` does not look and which goes when that does.
     place = ProgramFolder(Path(job.folder) / job.name)
-    shutil.rmtree(place.folder, ignore_errors=True)
-    place.folder.mkdir()
+    shutil.rmtree(place.path, ignore_errors=True)
+    place.path.mkdir()
     threading.Thread(target=_end_with, args=(connection, place), daemon=True).start()
 
     def say(word: Word) -> None:

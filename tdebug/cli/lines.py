@@ -19,14 +19,14 @@ from tdebug.client.debuggee import Debuggee
 from tdebug.client.moving import stopped
 from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
-from tdebug.render.text import SUSPECT, Look, safe, to_ascii, wrap
+from tdebug.render.text import SUSPECT, TerminalStyle, safe, to_ascii, wrap
 
 
 class Lines:
     def __init__(self, debuggee: Debuggee, json: bool, ascii: bool, theme: str | None = None) -> None:
         self.debuggee, self.json = debuggee, json
-        self.look = Look.of_terminal(sys.stdout.isatty(), ascii, theme)
-        self.console = Console(debuggee, self.look, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
+        self.terminal = TerminalStyle.of_terminal(sys.stdout.isatty(), ascii, theme)
+        self.console = Console(debuggee, self.terminal, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
         self.failed = False
         self._noted = 0
         debuggee.on_output = self._program_wrote
@@ -42,13 +42,15 @@ class Lines:
 
     def write(self, lines: list[Text], stream: TextIO | None = None) -> None:
         stream = stream or sys.stdout
-        system: Any = {0: None, 16: "standard", 256: "256"}.get(self.look.colors if stream.isatty() else 0, "truecolor")
+        system: Any = {0: None, 16: "standard", 256: "256"}.get(
+            self.terminal.colors if stream.isatty() else 0, "truecolor"
+        )
         printer = Printer(color_system=system, force_terminal=bool(system), soft_wrap=True)
         for line in map(safe, lines):
             with printer.capture() as captured:
                 printer.print(line, end="")
             text = captured.get().rstrip(" ")
-            print(to_ascii(text) if self.look.ascii else text, file=stream)
+            print(to_ascii(text) if self.terminal.ascii else text, file=stream)
         stream.flush()
 
     def start(self) -> None:
@@ -153,7 +155,7 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
                 keep = leave == "detach"
                 break
         if keep and verb != "attach":
-            print(f"tdebug: to return, use: tdebug attach {debuggee.current.place.id}", file=sys.stderr)
+            print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
         diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
         return 1 if diverged else lines.exit_status()
     except SystemExit as signalled:

@@ -48,8 +48,8 @@ def _dispatch(verb: str, options: Namespace) -> int:
     screen = verb != "check" and _has_screen() and not (options.batch or options.json)
     if verb == "run" and not (options.batch or options.json) and (not screen or "LOCAL_RANK" in os.environ):
         _run_unattended(launch, options.commands)
-    place = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
-    return _front_end(verb, [place], options, screen)
+    folder = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
+    return _front_end(verb, [folder], options, screen)
 
 
 def _launch(verb: str, options: Namespace) -> Launch:
@@ -92,9 +92,9 @@ def _launch(verb: str, options: Namespace) -> Launch:
 
 def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
     """Become the script, so that its stdin, output, signals and exit status are exactly its own."""
-    place, command = start.prepare(launch, supervised=False)
+    folder, command = start.prepare(launch, supervised=False)
     if commands:
-        client = [sys.executable, "-m", "tdebug", "attach", place.id, "--only", "--batch"]
+        client = [sys.executable, "-m", "tdebug", "attach", folder.id, "--only", "--batch"]
         client += [f"--command={line}" for line in commands]
         subprocess.run(["sh", "-c", '"$@" &', "sh", *client], stdin=subprocess.DEVNULL, stdout=2, check=True)
     start.become(command)
@@ -105,21 +105,23 @@ def _attach(verb: str, options: Namespace) -> int:
     if verb == "attach" and log and log.is_file():
         sys.stdout.buffer.write(log.read_bytes())
         return 0
-    places = [place for place in registry.find(options.id) if not options.only or place.id.startswith(options.id or "")]
+    folders = [
+        folder for folder in registry.find(options.id) if not options.only or folder.id.startswith(options.id or "")
+    ]
     if verb == "attach":
-        return _front_end(verb, places, options, _has_screen() and not (options.batch or options.json))
+        return _front_end(verb, folders, options, _has_screen() and not (options.batch or options.json))
     from tdebug.client.debuggee import Debuggee
 
-    debuggee = Debuggee(places)
+    debuggee = Debuggee(folders)
     debuggee.open()
     debuggee.kill()
     return 0
 
 
-def _front_end(verb: str, places: list[ProgramFolder], options: Namespace, screen: bool) -> int:
+def _front_end(verb: str, folders: list[ProgramFolder], options: Namespace, screen: bool) -> int:
     from tdebug.client.debuggee import Debuggee
 
-    debuggee = Debuggee(places)
+    debuggee = Debuggee(folders)
     if not screen:
         from tdebug.cli.lines import run_lines
 

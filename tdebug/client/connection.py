@@ -25,10 +25,10 @@ class Connection:
     """The callbacks run on this object's own threads."""
 
     def __init__(
-        self, place: ProgramFolder, changed: Callable[[], None], output: Callable[[wire.Output], None]
+        self, folder: ProgramFolder, changed: Callable[[], None], output: Callable[[wire.Output], None]
     ) -> None:
-        self.place, self._changed, self._output = place, changed, output
-        entry = place.entry()
+        self.folder, self._changed, self._output = folder, changed, output
+        entry = folder.entry()
         self.status = Status(target=entry.target, kind=entry.kind) if entry else Status()
         self.dismissed = False  # The program asked the screen to close.
         self._agent: wire.Channel | None = None
@@ -42,7 +42,7 @@ class Connection:
     def open(self) -> None:
         try:
             incoming = wire.Output | wire.Drain | wire.Ended
-            self._supervisor = wire.Channel(self.place.connect("supervisor"), incoming, wire.REPLY_LIMIT)
+            self._supervisor = wire.Channel(self.folder.connect("supervisor"), incoming, wire.REPLY_LIMIT)
             threading.Thread(target=self._read_supervisor, args=(self._supervisor,), daemon=True).start()
         except (FileNotFoundError, ConnectionRefusedError):
             self._supervisor = None
@@ -102,9 +102,9 @@ class Connection:
         while not self._closed and self.status.state != "exited":
             try:
                 incoming = wire.Update | wire.Answer | wire.Goodbye | wire.Output
-                return wire.Channel(self.place.connect("agent"), incoming, wire.REPLY_LIMIT)
+                return wire.Channel(self.folder.connect("agent"), incoming, wire.REPLY_LIMIT)
             except (FileNotFoundError, ConnectionRefusedError):  # It has yet to listen.
-                if not (self.supervised or os.path.exists(self.place.folder)):
+                if not (self.supervised or os.path.exists(self.folder.path)):
                     break
                 time.sleep(0.01)
         return None

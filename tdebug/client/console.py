@@ -12,7 +12,7 @@ from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.render.text import FAULT, Look, wrap
+from tdebug.render.text import FAULT, TerminalStyle, wrap
 
 
 @dataclass
@@ -59,10 +59,10 @@ def parse(line: str) -> tuple[Command, str]:
 
 
 class Console:
-    def __init__(self, debuggee: Debuggee, look: Look, width: int, height: int) -> None:
-        self.debuggee, self.look, self.width, self.height = debuggee, look, width, height
+    def __init__(self, debuggee: Debuggee, terminal: TerminalStyle, width: int, height: int) -> None:
+        self.debuggee, self.terminal, self.width, self.height = debuggee, terminal, width, height
         self.at: int | None = None  # The screen's cursor.
-        self.patience: float | None = None  # How long a move waits for the next stop.
+        self.move_timeout: float | None = None  # How long a move waits for the next stop.
         load_commands()
 
     def run(self, line: str) -> Result:

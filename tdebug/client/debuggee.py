@@ -22,13 +22,13 @@ _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
 
 class Debuggee:
-    def __init__(self, places: list[ProgramFolder]) -> None:
+    def __init__(self, folders: list[ProgramFolder]) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.on_output: Callable[[wire.Output], None] = lambda output: None
-        self.ranks = [Connection(place, self._changed, lambda output: self.on_output(output)) for place in places]
+        self.ranks = [Connection(folder, self._changed, lambda output: self.on_output(output)) for folder in folders]
         self.current = self.ranks[0]
         self._condition = threading.Condition()
-        self._followed = [0] * len(places)
+        self._followed = [0] * len(folders)
 
     def open(self) -> None:
         for rank in self.ranks:
@@ -115,7 +115,7 @@ class Debuggee:
 
     def kill(self) -> None:
         """End programs that have only just been connected to, and may be too busy to answer."""
-        entries = [rank.place.entry() for rank in self.ranks]
+        entries = [rank.folder.entry() for rank in self.ranks]
         for number in (signal.SIGTERM, signal.SIGKILL):
             for rank, entry in zip(self.ranks, entries):
                 if entry and rank.status.state != "exited" and not rank.tell_supervisor(wire.Terminate()):

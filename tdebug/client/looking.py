@@ -120,8 +120,8 @@ def map_(console: Console, argument: str) -> Result:
         [place or 0 for place in index], ((page or [1])[0] or 1) - 1, "energy" in options, (channel or [None])[0],
     )  # fmt: skip
     picture = console.debuggee.ask(request)
-    lines = [*pictures.heading(found.name, picture, console.width), *pictures.draw(picture, console.look)]
-    lines += pictures.legend(picture, console.look, console.width)
+    lines = [*pictures.heading(found.name, picture, console.width), *pictures.draw(picture, console.terminal)]
+    lines += pictures.legend(picture, console.terminal, console.width)
     return Result(lines, {"tensor": tensor_data(found), "map": picture}, pane="" if options else "map", tensor=found)
 
 
@@ -155,7 +155,7 @@ def grads(console: Console, argument: str) -> Result:
         raise Refusal(f"usage: grads {COMMANDS['grads'].usage}")
     flow = console.debuggee.ask(requests.ReadGradients(0, LISTED, sort, activations))  # type: ignore[arg-type]
     width = min(console.width, 100)
-    lines = [*rows.gradient_plots(flow, width, 8, console.look), rows.gradient_heading(width, activations, sort)]
+    lines = [*rows.gradient_plots(flow, width, 8, console.terminal), rows.gradient_heading(width, activations, sort)]
     lines += [rows.gradient_row(row, width) for row in flow.rows] + _more(flow.total - len(flow.rows))
     return Result(lines, {"gradients": flow.rows, "scalar": flow.scalar}, pane="" if options else "gradients")
 
@@ -190,8 +190,9 @@ def unfold(console: Console, _: str) -> Result:
 
 @command("findings", "", "What is wrong, where, why, and a likely fix.")
 def findings(console: Console, _: str) -> Result:
-    found = console.debuggee.ask(requests.ReadFindings()).findings
-    return Result(reports.findings_lines(found, console.width), {"findings": found}, pane="findings")
+    found = console.debuggee.ask(requests.ReadFindings())
+    data = {"findings": found.findings, "checked": found.checked, "skipped": found.skipped}
+    return Result(reports.diagnosis_lines(found, console.width), data, pane="findings")
 
 
 @command("compare", "", "Under tdebug diff: where the two runs part.")
@@ -199,7 +200,7 @@ def compare(console: Console, _: str) -> Result:
     found = console.debuggee.ask(requests.ReadComparison())
     width = min(console.width, 100)
     lines = [rows.pair_heading(width), *(rows.pair_row(pair, width) for pair in found.calls), Text()]
-    lines += [*rows.error_plot(found, width, 9, console.look), Text(), *rows.divergence(found, console.width)]
+    lines += [*rows.error_plot(found, width, 9, console.terminal), Text(), *rows.divergence(found, console.width)]
     return Result(lines, {"first_divergence": found.first_divergence, "calls": found.calls, "notes": found.notes})
 
 

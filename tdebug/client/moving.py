@@ -26,7 +26,7 @@ def stopped(console: Console) -> Result:
 
 
 def _resume(console: Console, request: Request[None]) -> Result:
-    console.debuggee.resume(request, console.patience)
+    console.debuggee.resume(request, console.move_timeout)
     return stopped(console)
 
 
@@ -185,7 +185,7 @@ def rank(console: Console, argument: str) -> Result:
 
 @command("detach", "", "Leave the program as it is, paused or running.")
 def detach(console: Console, _: str) -> Result:
-    return Result(data={"id": console.debuggee.current.place.id}, leave="detach")
+    return Result(data={"id": console.debuggee.current.folder.id}, leave="detach")
 
 
 @command("quit q exit", "", "End the program and leave.")

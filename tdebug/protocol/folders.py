@@ -39,7 +39,7 @@ def home() -> Path:
 
 @dataclass(frozen=True)
 class ProgramFolder:
-    folder: Path
+    path: Path
 
     @classmethod
     def create(cls) -> "ProgramFolder":
@@ -49,34 +49,34 @@ class ProgramFolder:
 
     @property
     def id(self) -> str:
-        return self.folder.name
+        return self.path.name
 
     @property
     def crash(self) -> Path:
         """The Python stack at a fatal signal."""
-        return self.folder / "crash"
+        return self.path / "crash"
 
     @property
     def position(self) -> Path:
         """The call in progress, for a death that leaves no stack."""
-        return self.folder / "position"
+        return self.path / "position"
 
     @property
     def log(self) -> Path:
         """The output of a program that ended while nobody was attached."""
-        return self.folder.with_suffix(".log")
+        return self.path.with_suffix(".log")
 
     def announce(self, entry: ProgramEntry) -> None:
-        scratch = self.folder / f"entry.{os.getpid()}"
+        scratch = self.path / f"entry.{os.getpid()}"
         try:
             scratch.write_bytes(msgspec.json.encode(entry))
-            scratch.replace(self.folder / "entry")
+            scratch.replace(self.path / "entry")
         except OSError:
             return  # A full or swept /tmp must not end a training run.
 
     def entry(self) -> ProgramEntry | None:
         try:
-            return msgspec.json.decode((self.folder / "entry").read_bytes(), type=ProgramEntry)
+            return msgspec.json.decode((self.path / "entry").read_bytes(), type=ProgramEntry)
         except (OSError, msgspec.DecodeError):
             return None
 
@@ -91,8 +91,8 @@ class ProgramFolder:
     def _open(self, name: str, bind: bool) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)  # The user's program may have set a default.
-        folder = os.open(self.folder, os.O_RDONLY)
-        path = str(self.folder / name)
+        folder = os.open(self.path, os.O_RDONLY)
+        path = str(self.path / name)
         if len(os.fsencode(path)) > 100:  # The limit on a socket's path.
             path = f"/proc/self/fd/{folder}/{name}"
         try:
@@ -105,4 +105,4 @@ class ProgramFolder:
         return connection
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.path, ignore_errors=True)

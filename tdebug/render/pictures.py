@@ -10,7 +10,7 @@ from rich.text import Text
 from tdebug.protocol.tensors import Picture, Tile
 from tdebug.render import plots
 from tdebug.render.tensors import index_text
-from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, Look, figure, fit, flow
+from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, figure, fit, flow
 
 LEVELS = 12
 Color = tuple[int, int, int]
@@ -44,20 +44,22 @@ def _range(picture: Picture) -> tuple[float, float]:
     return base, max(abs(high - base), abs(low - base)) or 1.0
 
 
-def _painter(picture: Picture, look: Look) -> Paint:
+def _painter(picture: Picture, terminal: TerminalStyle) -> Paint:
     base, reach = _range(picture)
 
     def color(value: float) -> Color:
-        return _color(round((value - base) / reach * LEVELS), look.dark) if math.isfinite(value) else _BROKEN
+        return _color(round((value - base) / reach * LEVELS), terminal.dark) if math.isfinite(value) else _BROKEN
 
     def paint(upper: float, lower: float | None) -> tuple[str, Style | str]:
         both = [upper] if lower is None else [upper, lower]
         if not all(map(math.isfinite, both)):
-            return "N" if any(map(math.isnan, both)) else "I", _style((255,) * 3, _BROKEN) if look.pixels else FAULT
-        if look.pixels:
+            return "N" if any(map(math.isnan, both)) else "I", _style((255,) * 3, _BROKEN) if terminal.pixels else FAULT
+        if terminal.pixels:
             return "▀", _style(color(upper), None if lower is None else color(lower))
         share = max((value - base for value in both), key=abs) / reach
-        return _RAMPS[look.ascii][share < 0][min(4, math.ceil(abs(share) * 4 - 0.2))], QUIET if share < 0 else SUSPECT
+        return _RAMPS[terminal.ascii][share < 0][
+            min(4, math.ceil(abs(share) * 4 - 0.2))
+        ], QUIET if share < 0 else SUSPECT
 
     return paint
 
@@ -85,7 +87,7 @@ def _cells(tile: Tile, picture: Picture, paint: Paint, cursor: tuple[int, int] |
     return lines
 
 
-def _photograph(picture: Picture, look: Look) -> list[Text]:
+def _photograph(picture: Picture, terminal: TerminalStyle) -> list[Text]:
     planes = [_enlarged(tile, picture.size) for tile in picture.tiles]
     low, high = (0.0, 1.0) if picture.low >= 0 and 0.5 < picture.high <= 1 else (picture.low, picture.high)
 
@@ -103,10 +105,10 @@ def _photograph(picture: Picture, look: Look) -> list[Text]:
             upper, lower = color(y, x), color(y + 1, x) if y + 1 < height else None
             if _BROKEN in (upper, lower):
                 line.append("N", FAULT)
-            elif look.pixels:
+            elif terminal.pixels:
                 line.append("▀", _style(upper, lower))
             else:
-                line.append(_RAMPS[look.ascii][0][sum(upper) * 5 // 766])
+                line.append(_RAMPS[terminal.ascii][0][sum(upper) * 5 // 766])
         lines.append(line)
     return lines
 
@@ -118,26 +120,28 @@ def _caption(tile: Tile, width: int, chosen: bool) -> Text:
     )
 
 
-def _signal(tile: Tile, picture: Picture, look: Look) -> list[Text]:
+def _signal(tile: Tile, picture: Picture, terminal: TerminalStyle) -> list[Text]:
     lows, highs = tile.rows
     values = [value for pair in zip(lows, highs) for value in pair] if picture.reduced else highs
     last = picture.shape[picture.axes.column or 0] - 1
     height = min(16, picture.size[1] // 2)
-    return plots.line(values, picture.size[0], height, look, False, ("0", str(last)), (picture.low, picture.high))
+    return plots.line(values, picture.size[0], height, terminal, False, ("0", str(last)), (picture.low, picture.high))
 
 
-def draw(picture: Picture, look: Look, chosen: int | None = None, cursor: tuple[int, int] | None = None) -> list[Text]:
+def draw(
+    picture: Picture, terminal: TerminalStyle, chosen: int | None = None, cursor: tuple[int, int] | None = None
+) -> list[Text]:
     """`chosen` is a position among the tiles; `cursor` a row and column of a lone tile's pixels."""
     if picture.style == "rgb":
-        return _photograph(picture, look)
-    paint, width = _painter(picture, look), max(picture.size[0], 4)
+        return _photograph(picture, terminal)
+    paint, width = _painter(picture, terminal), max(picture.size[0], 4)
     lines: list[Text] = []
     for start in range(0, len(picture.tiles), picture.across):
         tiles = picture.tiles[start : start + picture.across]
         if len(picture.tiles) > 1 or picture.pages > 1:
             lines.append(Text(" ").join(_caption(tile, width, start + n == chosen) for n, tile in enumerate(tiles)))
         if picture.style == "line":
-            lines += _signal(tiles[0], picture, look)
+            lines += _signal(tiles[0], picture, terminal)
         else:
             gap = Text(" " * (1 + width - picture.size[0]))
             lines += [gap.join(parts) for parts in zip(*(_cells(tile, picture, paint, cursor) for tile in tiles))]
@@ -162,10 +166,10 @@ def heading(name: str, picture: Picture, width: int, stepped: int | None = None)
     return flow(items, width)
 
 
-def legend(picture: Picture, look: Look, width: int) -> list[Text]:
+def legend(picture: Picture, terminal: TerminalStyle, width: int) -> list[Text]:
     items = []
     if picture.style == "heat":
-        paint, steps = _painter(picture, look), max(5, min(21, width - 22))
+        paint, steps = _painter(picture, terminal), max(5, min(21, width - 22))
         scale = Text(figure(picture.low) + " ")
         for step in range(steps):
             value = picture.low * (1 - step / (steps - 1)) + picture.high * (step / (steps - 1))

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from rich.text import Text
 
-from tdebug.render.text import ACCENT, DIM, FAULT, Look, figure
+from tdebug.render.text import ACCENT, DIM, FAULT, TerminalStyle, figure
 
 _one_figure = threading.Lock()
 MARGIN = 10
@@ -63,7 +63,7 @@ def bars(counts: Sequence[int], low: float, high: float, height: int, log: bool)
 
 
 def line(
-    values: Sequence[float], width: int, height: int, look: Look, log: bool, ends: tuple[str, str],
+    values: Sequence[float], width: int, height: int, terminal: TerminalStyle, log: bool, ends: tuple[str, str],
     limits: tuple[float, float] | None = None,
 ) -> list[Text]:  # fmt: skip
     """A NaN or Inf is marked along the top; on a log scale, so is a zero along the bottom."""
@@ -74,7 +74,7 @@ def line(
     scale = math.log10 if log else lambda y: y / 2  # Halved, so that a difference cannot overflow.
     span = scale(high) - scale(low) if drawn else 0
     ys = tuple(min(1.0, max(0.0, (scale(y) - scale(low)) / span)) if span else 0.5 for _, y in drawn)
-    rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if look.ascii else "braille")
+    rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if terminal.ascii else "braille")
     lines = _framed(rows, _label(high) * bool(drawn), _label(low) * bool(drawn), *ends)
     for x, y in zip(xs, values):
         if not math.isfinite(y) or (log and y <= 0):

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 from rich.text import Text
 
-from tdebug.protocol.views import Breakpoint, CallLink, Finding, Origin, SourceText, Stop
+from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Origin, SourceText, Stop
 from tdebug.render import tensors
-from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, place, wrap
+from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, location, wrap
 
 _TOKEN_STYLES = {"Keyword": GRADIENT, "String": GOOD, "Number": QUIET, "Comment": DIM, "Function": ACCENT,
                  "Class": ACCENT, "Builtin": QUIET, "Decorator": DIM, "Word": GRADIENT}  # fmt: skip
@@ -21,7 +21,7 @@ def position(stop: Stop) -> str:
     if stop.finding and stop.finding.kind == "exception":
         return f"exception in {name or 'the program'}"
     if stop.call is None or (stop.reason == "fault" and stop.phase == "backward"):
-        return f"at {place(stop.file, stop.line)}" if stop.file else "in the program"
+        return f"at {location(stop.file, stop.line)}" if stop.file else "in the program"
     if stop.op:
         return f"{stop.when} {stop.op}" + (f" in {name}" if name else "")
     return f"{stop.when} {name}"
@@ -46,7 +46,7 @@ def stop_heading(stop: Stop, steps: bool) -> list[Text]:
 
 
 def stop_lines(stop: Stop, width: int, steps: bool) -> list[Text]:
-    lines = flow([*stop_heading(stop, steps), Text(place(stop.file, stop.line), DIM)], width)
+    lines = flow([*stop_heading(stop, steps), Text(location(stop.file, stop.line), DIM)], width)
     if stop.source and not stop.finding and stop.phase != "done":
         lines.append(Text("    ").append_text(highlight(stop.source)[0]))
     for info in stop.outputs:
@@ -67,7 +67,7 @@ def finding_title(finding: Finding) -> list[Text]:
     return [
         Text(f"{glyph} {finding.kind}", style if finding.severity != "note" else "bold"),
         Text(where, "bold"),
-        Text(place(finding.file, finding.line), ACCENT),
+        Text(location(finding.file, finding.line), ACCENT),
         Text(f"step {finding.step}" if finding.step else "", DIM),
         Text("" if finding.rank is None else f"rank {finding.rank}", DIM),
     ]
@@ -90,17 +90,46 @@ def finding_lines(finding: Finding, width: int, unfolded: bool = False) -> list[
     return lines
 
 
-def findings_lines(findings: list[Finding], width: int) -> list[Text]:
+def diagnosis_lines(diagnosis: Diagnosis, width: int) -> list[Text]:
+    """Every finding in full, then a count of them, then the checks that did not run."""
+    findings = diagnosis.findings
+    if not findings:
+        return nothing_found(diagnosis, width)
     lines = [line for finding in findings for line in [*finding_lines(finding, width, unfolded=True), Text()]]
     counts = [(sum(finding.severity == severity for finding in findings), severity) for severity in SEVERITY]
-    total = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for count, severity in counts if count)
-    return [*lines, Text(total) if findings else Text("✓ Nothing wrong was found.", GOOD)]
+    total = ", ".join(f"{count} {severity}{'s' if count > 1 else ''}" for count, severity in counts if count)
+    return [*lines, Text(total), *skipped_lines(diagnosis, width)]
+
+
+def nothing_found(diagnosis: Diagnosis, width: int, ending: str = ".") -> list[Text]:
+    """A report with no findings. It has a tick only if every check ran."""
+    if diagnosis.skipped:
+        lines = wrap(f"? Nothing wrong was found by the checks that ran{ending}", width, SUSPECT)
+    else:
+        lines = wrap(f"✓ Nothing wrong was found{ending}", width, GOOD)
+    if diagnosis.checked:
+        lines += wrap(f"Looked for: {', '.join(diagnosis.checked)}.", width, DIM, "  ")
+    return lines + skipped_lines(diagnosis, width)
+
+
+def skipped_lines(diagnosis: Diagnosis, width: int) -> list[Text]:
+    """The checks that did not run, grouped by the reason."""
+    kinds: dict[str, list[str]] = {}
+    for check in diagnosis.skipped:
+        kinds.setdefault(check.reason, []).append(check.kind)
+    sentences = [f"Not checked: {', '.join(names)} ({reason.removesuffix('.')})." for reason, names in kinds.items()]
+    return [line for sentence in sentences for line in wrap(sentence, width, SUSPECT, "  ")]
 
 
 def link_items(link: CallLink) -> list[Text]:
     number = "" if link.call is None else f"#{link.call}"
     inside = f"in {link.module}" if link.module and not link.label.startswith(link.module) else ""
-    return [Text(number, DIM), Text(link.label, "bold"), Text(inside, DIM), Text(place(link.file, link.line), ACCENT)]
+    return [
+        Text(number, DIM),
+        Text(link.label, "bold"),
+        Text(inside, DIM),
+        Text(location(link.file, link.line), ACCENT),
+    ]
 
 
 def link_lines(link: CallLink, width: int, indent: str = "") -> list[Text]:

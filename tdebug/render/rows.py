@@ -17,11 +17,11 @@ from tdebug.render.text import (
     QUIET,
     SEVERITY,
     SUSPECT,
-    Look,
+    TerminalStyle,
     dimensions,
     figure,
     fit,
-    place,
+    location,
     wrap,
 )
 
@@ -105,13 +105,13 @@ def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
     return line.append(*_number(row.grad, GRADIENT)) if row.grad is not None else line
 
 
-def gradient_plots(flow: GradientFlow, width: int, height: int, look: Look) -> list[Text]:
+def gradient_plots(flow: GradientFlow, width: int, height: int, terminal: TerminalStyle) -> list[Text]:
     """`height` is for each of the two plots, with its title."""
     lines = wrap(f"backward from {flow.scalar}", width, SUSPECT if "guess" in flow.scalar else DIM)
     for name, norms in (("activations", flow.activations), ("parameters", flow.parameters)):
         if norms:
             lines.append(Text.assemble((name, "bold"), ("  norm by depth, log scale", DIM)))
-            lines += plots.line(norms, width, height - 1, look, True, ("input", "output"))
+            lines += plots.line(norms, width, height - 1, terminal, True, ("input", "output"))
     return lines
 
 
@@ -126,7 +126,7 @@ def gradient_row(row: GradientRow, width: int) -> Text:
     return Text.assemble(fit(row.name, width - 22, tail=True), " ", (figures, style))
 
 
-def curves(losses: list[Point], norms: list[Point], width: int, height: int, look: Look) -> list[Text]:
+def curves(losses: list[Point], norms: list[Point], width: int, height: int, terminal: TerminalStyle) -> list[Text]:
     lines = []
     for name, points in (("loss", losses), ("gradient norm", norms)):
         if points:
@@ -134,7 +134,7 @@ def curves(losses: list[Point], norms: list[Point], width: int, height: int, loo
             finite = [value for value in values if math.isfinite(value)]
             log = bool(finite) and min(finite) > 0 and max(finite) > 20 * min(finite)
             lines.append(Text.assemble((name, "bold"), f"  {figure(points[-1].last, 4)}", ("  log scale" * log, DIM)))
-            lines += plots.line(values, width, height // 2 - 1, look, log, ("step 0", str(points[-1].step)))
+            lines += plots.line(values, width, height // 2 - 1, terminal, log, ("step 0", str(points[-1].step)))
     return lines or wrap("The loss and the gradient norm appear here after the first backward pass.", width, DIM)
 
 
@@ -168,7 +168,7 @@ def divergence(comparison: Comparison, width: int) -> list[Text]:
         name = first.module or "the root"
         other = f" (B: {first.other})" if first.other != first.module else ""
         lines = wrap(
-            f"✗ First divergence: {name}{other}, in {first.phase}  {place(first.file, first.line)}", width, FAULT
+            f"✗ First divergence: {name}{other}, in {first.phase}  {location(first.file, first.line)}", width, FAULT
         )
         if first.relative is not None:
             lines += wrap(
@@ -181,10 +181,10 @@ def divergence(comparison: Comparison, width: int) -> list[Text]:
     return lines + [line for note in comparison.notes for line in wrap(note, width, DIM)]
 
 
-def error_plot(comparison: Comparison, width: int, height: int, look: Look) -> list[Text]:
+def error_plot(comparison: Comparison, width: int, height: int, terminal: TerminalStyle) -> list[Text]:
     errors = [pair.relative for pair in comparison.calls if pair.phase == "forward" and pair.relative is not None]
     size = math.ceil(len(errors) / 240) or 1
     runs = [errors[start : start + size] for start in range(0, len(errors), size)]
     worst = [max(run) if all(map(math.isfinite, run)) else math.nan for run in runs]
     title = Text.assemble(("relative error", "bold"), ("  by depth, log scale", DIM))
-    return [title, *plots.line(worst, width, height - 1, look, True, ("input", "output"))]
+    return [title, *plots.line(worst, width, height - 1, terminal, True, ("input", "output"))]

@@ -33,13 +33,13 @@ _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"
 
 
 @dataclass(frozen=True)
-class Look:
+class TerminalStyle:
     colors: int = 0  # 0, 16, 256 or 2**24.
     ascii: bool = False
     dark: bool = True
 
     @classmethod
-    def of_terminal(cls, is_terminal: bool, ascii: bool, theme: str | None = None) -> "Look":
+    def of_terminal(cls, is_terminal: bool, ascii: bool, theme: str | None = None) -> "TerminalStyle":
         term, environment = os.environ.get("TERM", ""), os.environ
         if not is_terminal or environment.get("NO_COLOR") or term == "dumb":
             colors = 0
@@ -107,7 +107,7 @@ def signature(layout: Layout) -> str:
     return f"{dtype}[{','.join(map(str, layout.shape))}]"
 
 
-def place(file: str | None, line: int | None) -> str:
+def location(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     inside = file.startswith(os.getcwd() + os.sep) and "-packages" not in file

@@ -10,11 +10,11 @@ STARTUP_SECONDS = 60
 LOG_SECONDS = 7 * 24 * 3600
 
 
-def _answers(place: ProgramFolder, entry: ProgramEntry) -> bool:
+def _answers(folder: ProgramFolder, entry: ProgramEntry) -> bool:
     """A process id can be reused, so a program that has begun to listen must still be listening."""
     try:
-        if (place.folder / "agent").exists():
-            place.connect("agent").close()
+        if (folder.path / "agent").exists():
+            folder.connect("agent").close()
         else:
             os.kill(entry.pid, 0)
     except OSError:
@@ -30,20 +30,20 @@ def alive() -> list[ProgramEntry]:
             age = time.time() - path.stat().st_mtime
         except FileNotFoundError:
             continue
-        place = ProgramFolder(path)
+        folder = ProgramFolder(path)
         if path.suffix == ".log" and age > LOG_SECONDS:
             path.unlink(missing_ok=True)
-        elif (entry := place.entry()) and _answers(place, entry):
+        elif (entry := folder.entry()) and _answers(folder, entry):
             entries.append(entry)
-        elif entry and not _supervised(place) or (path / "launch").exists() and not entry and age > STARTUP_SECONDS:
-            place.remove()
+        elif entry and not _supervised(folder) or (path / "launch").exists() and not entry and age > STARTUP_SECONDS:
+            folder.remove()
     return sorted(entries, key=lambda entry: (entry.group, entry.rank or 0, entry.pid))
 
 
-def _supervised(place: ProgramFolder) -> bool:
+def _supervised(folder: ProgramFolder) -> bool:
     """Whether a supervisor is still there to report the death and clear up."""
     try:
-        place.connect("supervisor").close()
+        folder.connect("supervisor").close()
     except OSError:
         return False
     return True

@@ -27,9 +27,9 @@ GRACE_SECONDS = 1.0
 
 class Supervisor:
     def __init__(
-        self, place: ProgramFolder, listener: socket.socket, command: list[str], pty: bool, keep_stdin: bool
+        self, folder: ProgramFolder, listener: socket.socket, command: list[str], pty: bool, keep_stdin: bool
     ) -> None:
-        self._place, self._listener = place, listener
+        self._folder, self._listener = folder, listener
         self._output: deque[wire.Output] = deque()
         self._kept = 0
         self._outboxes: list[queue.SimpleQueue[Any]] = []
@@ -75,8 +75,8 @@ class Supervisor:
             if not self._outboxes and not self._terminated:
                 with suppress(OSError):
                     last = f"\ntdebug: {describe_end(ended)}\n".encode()
-                    self._place.log.write_bytes(b"".join(piece.data for piece in self._output) + last)
-            self._place.remove()
+                    self._folder.log.write_bytes(b"".join(piece.data for piece in self._output) + last)
+            self._folder.remove()
             self._ended = ended
             for outbox in self._outboxes:
                 outbox.put(ended)
@@ -171,8 +171,8 @@ class Supervisor:
 
     def _where(self) -> str:
         try:
-            stack = self._place.crash.read_text(errors="replace")
-            position = self._place.position.read_bytes().partition(b"\0")[0].decode(errors="replace")
+            stack = self._folder.crash.read_text(errors="replace")
+            position = self._folder.position.read_bytes().partition(b"\0")[0].decode(errors="replace")
         except OSError:
             return ""
         ours = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep

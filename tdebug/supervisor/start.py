@@ -21,36 +21,36 @@ from tdebug.agent.main import main
 main()"""
 
 
-def _announce(place: ProgramFolder, launch: Launch, pid: int) -> None:
-    place.announce(ProgramEntry(id=place.id, pid=pid, target=launch.target, state="loading", kind=launch.kind))
+def _announce(folder: ProgramFolder, launch: Launch, pid: int) -> None:
+    folder.announce(ProgramEntry(id=folder.id, pid=pid, target=launch.target, state="loading", kind=launch.kind))
 
 
 def prepare(launch: Launch, supervised: bool) -> tuple[ProgramFolder, list[str]]:
     """The program's folder, and the command that starts it."""
-    place = ProgramFolder.create()
-    (place.folder / "launch").write_bytes(wire.encode(launch))
-    _announce(place, launch, os.getpid())
-    return place, [sys.executable, "-c", _BOOT, str(place.folder), "supervised" if supervised else "alone"]
+    folder = ProgramFolder.create()
+    (folder.path / "launch").write_bytes(wire.encode(launch))
+    _announce(folder, launch, os.getpid())
+    return folder, [sys.executable, "-c", _BOOT, str(folder.path), "supervised" if supervised else "alone"]
 
 
 def start_supervised(launch: Launch, pty: bool, keep_stdin: bool = False) -> ProgramFolder:
     """Call this before any thread starts: it forks, which is quicker than starting another Python."""
-    place, command = prepare(launch, supervised=True)
-    listener = place.listen("supervisor")
+    folder, command = prepare(launch, supervised=True)
+    listener = folder.listen("supervisor")
     sys.stdout.flush()
     child = os.fork()
     if child == 0:
         try:
             os.setsid()
             if os.fork() == 0:  # Orphaned at once, so that it outlives the terminal and leaves no zombie.
-                supervisor = Supervisor(place, listener, command, pty, keep_stdin)
-                _announce(place, launch, supervisor.pid)
+                supervisor = Supervisor(folder, listener, command, pty, keep_stdin)
+                _announce(folder, launch, supervisor.pid)
                 supervisor.run()
         finally:
             os._exit(0)
     os.waitpid(child, 0)
     listener.close()
-    return place
+    return folder
 
 
 def become(command: list[str]) -> NoReturn:

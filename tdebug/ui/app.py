@@ -15,7 +15,7 @@ from textual.widgets import Input
 
 from tdebug.client.console import COMMANDS
 from tdebug.client.debuggee import Debuggee
-from tdebug.render.text import Look
+from tdebug.render.text import TerminalStyle
 from tdebug.ui.desk import Desk
 from tdebug.ui.keyboard import Keyboard
 from tdebug.ui.widgets import AsciiOnly, KeyDialog
@@ -27,13 +27,13 @@ class Debugger(App[str]):
     CSS_PATH = "screen.tcss"
     AUTO_FOCUS = None
 
-    def __init__(self, debuggee: Debuggee, look: Look, commands: list[str]) -> None:
+    def __init__(self, debuggee: Debuggee, terminal: TerminalStyle, commands: list[str]) -> None:
         super().__init__(ansi_color=True)
-        self.theme = "ansi-dark" if look.dark else "ansi-light"
+        self.theme = "ansi-dark" if terminal.dark else "ansi-light"
         self.animation_level = "none"
-        self._ascii = [AsciiOnly()] if look.ascii else []
+        self._ascii = [AsciiOnly()] if terminal.ascii else []
         self._first_commands = commands
-        self.desk = Desk(self, debuggee, look, self.post)
+        self.desk = Desk(self, debuggee, terminal, self.post)
         self.keyboard = Keyboard(self.desk)
 
     def compose(self) -> ComposeResult:

@@ -15,7 +15,7 @@ from tdebug.protocol import requests, wire
 from tdebug.protocol.options import LoadOptions, Refusal, command_line
 from tdebug.protocol.views import Status, Stop
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, Look, wrap
+from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, TerminalStyle, wrap
 from tdebug.ui.console import ConsoleBox
 from tdebug.ui.header import header
 from tdebug.ui.page import Context
@@ -34,14 +34,14 @@ _TYPING_HINTS = {
 
 
 class Desk:
-    def __init__(self, app: App[str], debuggee: Debuggee, look: Look, post: Callable[..., None]) -> None:
+    def __init__(self, app: App[str], debuggee: Debuggee, terminal: TerminalStyle, post: Callable[..., None]) -> None:
         self.app, self.debuggee, self._post = app, debuggee, post
-        self.context = Context(debuggee, look)
+        self.context = Context(debuggee, terminal)
         self.context.later = lambda work: self.drawer.put(partial(self._attempt, work))
         self.context.jump = self.jump
         self.panes = Panes(self.context, post)
         self.box = ConsoleBox(self._entered, self._complete)
-        self.console = Console(debuggee, look, 80, 20)
+        self.console = Console(debuggee, terminal, 80, 20)
         self.header, self.footer = Panel("header", boxed=False), Panel("footer", boxed=False)
         self.left = Vertical(self.panes.calls_box, self.panes.source_box)
         self.drawer: Worker = Worker(self._crashed, lambda: self.panes.draw(lambda: self.drawer.behind))
@@ -181,7 +181,7 @@ class Desk:
     def command(self, line: str, echo: bool = False, patience: float | None = RUN_SECONDS) -> None:
         def run() -> None:
             # Right after a move the cursor has yet to follow, and then the stop is what the user means.
-            self.console.at, self.console.patience = self.context.at if self._followed else None, patience
+            self.console.at, self.console.move_timeout = self.context.at if self._followed else None, patience
             self._post(self._finished, self.console.run(line), not echo)
 
         if line == "restart" and self.can_relaunch and self.debuggee.status.state == "exited":

@@ -90,7 +90,7 @@ class Keyboard:
             from tdebug.ui.dialogs import Help
 
             desk.app.push_screen(
-                Help(Console(debuggee, context.look, min(desk.app.size.width, 100) - 3, 0).run("help").lines)
+                Help(Console(debuggee, context.terminal, min(desk.app.size.width, 100) - 3, 0).run("help").lines)
             )
         elif key == "z":
             desk.zoomed = not desk.zoomed
@@ -98,8 +98,10 @@ class Keyboard:
         elif key == "F":
             panes.definition = not panes.definition
         elif key == "t":
-            desk.console.look = context.look = dataclasses.replace(context.look, dark=not context.look.dark)
-            desk.app.theme = "ansi-dark" if context.look.dark else "ansi-light"
+            desk.console.terminal = context.terminal = dataclasses.replace(
+                context.terminal, dark=not context.terminal.dark
+            )
+            desk.app.theme = "ansi-dark" if context.terminal.dark else "ansi-light"
         elif key == "y":
             row, lines = panes.calls.row, panes.detail_box.content.lines
             whole = panes.in_detail or row is None

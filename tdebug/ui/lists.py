@@ -97,7 +97,7 @@ class GradientsPage(ListPage):
         sort, scroller = self._ORDERS[self._order], self.scroller
         request = requests.ReadGradients(scroller.top, height, sort, self._activations)  # type: ignore[arg-type]
         flow = self.context.ask(request)
-        lines = rows.gradient_plots(flow, width, max(5, min(8, height // 4)), self.context.look)
+        lines = rows.gradient_plots(flow, width, max(5, min(8, height // 4)), self.context.terminal)
         lines.append(rows.gradient_heading(width, self._activations, sort))
         self.first_line, listed = len(lines), dict(enumerate(flow.rows, flow.start))
         self.calls = {number: row.call for number, row in listed.items()}
@@ -174,10 +174,10 @@ class DiffPage(ListPage):
         found, scroller = self._comparison, self.scroller
         if width >= 100:
             half = (width - 2) // 2
-            plot = rows.error_plot(found, half, 8, self.context.look)
+            plot = rows.error_plot(found, half, 8, self.context.terminal)
             lines = pictures.side_by_side([rows.divergence(found, half)[:8], plot], half)
         else:
-            lines = rows.divergence(found, width)[:3] + rows.error_plot(found, width, 4, self.context.look)
+            lines = rows.divergence(found, width)[:3] + rows.error_plot(found, width, 4, self.context.terminal)
         lines.append(rows.pair_heading(width))
         self.first_line = len(lines)
         for number in scroller.fit(len(found.calls), max(3, height // 5)):
@@ -185,7 +185,7 @@ class DiffPage(ListPage):
         return lines + (self._maps(width, height - len(lines)) if found.calls else [])
 
     def _maps(self, width: int, height: int) -> list[Text]:
-        listed, look = self.context.ask(requests.ReadPair(self.scroller.cursor)), self.context.look
+        listed, terminal = self.context.ask(requests.ReadPair(self.scroller.cursor)), self.context.terminal
         each, headed, columns = (width - 4) // 3, 1 + (height > 10), []
         for info in listed:
             facts = [Text(fit(info.name, each).rstrip(), "bold"), *tensors.summary(info)]
@@ -195,7 +195,7 @@ class DiffPage(ListPage):
                 if picture.axes.tile is not None:
                     self._channel = picture.order[0]
                     facts.insert(1, Text(f"channel {self._channel}", DIM))
-                body = [*pictures.draw(picture, look), *pictures.legend(picture, look, each)]
+                body = [*pictures.draw(picture, terminal), *pictures.legend(picture, terminal, each)]
             except Refusal as refusal:
                 body = wrap(str(refusal), each, DIM)
             columns.append([*flow(facts, each), Text()][:headed] + body)

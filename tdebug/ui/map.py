@@ -62,7 +62,7 @@ class MapPage(Page):
         return [Text(f"({info.stats.note})", DIM)] if info.stats and info.stats.note else []
 
     def _column(self, name: str, picture: Picture, width: int, focused: bool) -> tuple[list[Text], list[Text]]:
-        look, tile = self.context.look, picture.tiles[0]
+        terminal, tile = self.context.terminal, picture.tiles[0]
         cursor, readout = None, []
         if tile.sources and (focused or self._channel is not None):
             row, column = (
@@ -75,9 +75,9 @@ class MapPage(Page):
                 if axis is not None:
                     index[axis] = at
             readout = [Text.assemble(f"{index} = ", (figure(tile.rows[row][column], 6), "bold"))]
-        body = pictures.draw(picture, look, self._tile if focused else None, cursor)
+        body = pictures.draw(picture, terminal, self._tile if focused else None, cursor)
         heading = pictures.heading(name, picture, width, self._indexer.stepped)
-        return heading, [*body, *readout, *pictures.legend(picture, look, width)]
+        return heading, [*body, *readout, *pictures.legend(picture, terminal, width)]
 
     def key(self, key: str) -> bool:
         picture = self._picture

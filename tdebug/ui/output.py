@@ -79,7 +79,7 @@ class OutputPage(Page):
         if status.kind == "run" and status.losses and not self._back:
             room = max(8, height * 2 // 3)
             lines = [
-                *rows.curves(status.losses, status.gradient_norms, width, room, self.context.look),
+                *rows.curves(status.losses, status.gradient_norms, width, room, self.context.terminal),
                 Text("─" * width, DIM),
             ]
         self._height = max(1, height - len(lines))

@@ -11,7 +11,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Request
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.views import CallDetail
-from tdebug.render.text import Look
+from tdebug.render.text import TerminalStyle
 
 Reply = TypeVar("Reply")
 MOVES = {"up": -1, "k": -1, "down": 1, "j": 1}
@@ -19,8 +19,8 @@ SIDES = {"left": -1, "right": 1}
 
 
 class Context:
-    def __init__(self, debuggee: Debuggee, look: Look) -> None:
-        self.debuggee, self.look = debuggee, look
+    def __init__(self, debuggee: Debuggee, terminal: TerminalStyle) -> None:
+        self.debuggee, self.terminal = debuggee, terminal
         self.at: int | None = None  # The call under the cursor.
         self.ahead = ""  # Or the module under it, if that has not been reached.
         self.pinned: TensorInfo | None = None  # A tensor that a command named.

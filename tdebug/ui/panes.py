@@ -8,7 +8,7 @@ from rich.text import Text
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, place, wrap
+from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, location, wrap
 from tdebug.ui.calls import Calls
 from tdebug.ui.lists import DiffPage, FindingsPage, GradientsPage, GraphPage
 from tdebug.ui.map import MapPage
@@ -81,7 +81,7 @@ class Panes:
             return self.source_box.content
         lines = reports.source_lines(source, self.source_box.room[1])
         hint = "F the call" if self.definition else "F its forward"
-        return Content(lines, Text(place(source.file, source.line), "bold"), hint=hint)
+        return Content(lines, Text(location(source.file, source.line), "bold"), hint=hint)
 
     def _detail(self) -> Content:
         page, status = self.page, self.context.debuggee.status

@@ -12,7 +12,7 @@ from rich.text import Text
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
-from tdebug.render.text import Look, safe
+from tdebug.render.text import TerminalStyle, safe
 from tdebug.ui.app import Debugger
 
 EXIT_SECONDS = 2
@@ -23,7 +23,7 @@ def show_screen(
     debuggee: Debuggee, commands: list[str], ascii: bool, theme: str | None, can_relaunch: bool
 ) -> int | None:
     """Returns the exit status, or None if the program has gone and the user wants it started again."""
-    app = Debugger(debuggee, Look.of_terminal(True, ascii, theme), commands)
+    app = Debugger(debuggee, TerminalStyle.of_terminal(True, ascii, theme), commands)
     app.desk.can_relaunch = can_relaunch
     signalled: list[int] = []
 
@@ -55,7 +55,7 @@ def show_screen(
             for line in app.desk.panes.output.transcript.tail(10_000, REPEATED_LINES, 0):
                 print(safe(Text(line)).plain)
         if choice != "quit" and status.state != "exited":
-            print(f"tdebug: to return, use: tdebug attach {debuggee.current.place.id}", file=sys.stderr)
+            print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
     if signalled:
         return 128 + signalled[0]
     code = status.stop.status if status.state == "exited" and status.stop else 0

@@ -67,7 +67,7 @@ import os, socket
 connection = socket.socket(socket.AF_UNIX)
 os.seteuid(int(input()))
 try:
-    connection.connect({str(place.folder / "agent")!r})
+    connection.connect({str(place.path / "agent")!r})
     connection.sendall({framed(wire.Hello(wire.VERSION))!r})
     print("answered" if connection.recv(99) else "hung up")
 except PermissionError:
@@ -80,7 +80,7 @@ except ConnectionError:
         return subprocess.run([sys.executable, "-c", stranger], input=str(uid), capture_output=True, text=True).stdout
 
     assert attempt(65534) == "shut out\n"
-    for path in (place.folder.parent, place.folder, place.folder / "agent"):
+    for path in (place.path.parent, place.path, place.path / "agent"):
         path.chmod(0o777)
     assert (attempt(65534), attempt(0)) == ("hung up\n", "answered\n")
     assert place.connect("agent").family == socket.AF_UNIX

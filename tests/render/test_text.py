@@ -9,18 +9,24 @@ from rich.text import Text
 from tdebug.protocol.requests import ReadPicture
 from tdebug.protocol.views import CallRow
 from tdebug.render import pictures, plots, rows
-from tdebug.render.text import Look, figure, safe, to_ascii
+from tdebug.render.text import TerminalStyle, figure, safe, to_ascii
 from tdebug.tensors.picture import picture
 from tdebug.ui.output import Transcript
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
-LOOKS = [Look(1 << 24), Look(256, dark=False), Look(16), Look(0), Look(256, ascii=True)]
+TERMINALS = [
+    TerminalStyle(1 << 24),
+    TerminalStyle(256, dark=False),
+    TerminalStyle(16),
+    TerminalStyle(0),
+    TerminalStyle(256, ascii=True),
+]
 
 
 @seeded
-@given(st.lists(st.floats(), max_size=40), st.booleans(), st.sampled_from(LOOKS))
-def test_no_data_can_crash_a_plot(values, log, look):
-    lines = plots.line(values, 40, 6, look, log, ("a", "b"))
+@given(st.lists(st.floats(), max_size=40), st.booleans(), st.sampled_from(TERMINALS))
+def test_no_data_can_crash_a_plot(values, log, terminal):
+    lines = plots.line(values, 40, 6, terminal, log, ("a", "b"))
     assert len(lines) == 6 and all(line.cell_len <= 40 for line in lines)
     assert ("✗" in lines[0].plain) == (not all(map(math.isfinite, values)))
 
@@ -29,11 +35,11 @@ def test_no_data_can_crash_a_plot(values, log, look):
 @given(
     st.lists(st.floats(), min_size=12, max_size=12),
     st.sampled_from([(12,), (3, 4), (1, 3, 2, 2)]),
-    st.sampled_from(LOOKS),
+    st.sampled_from(TERMINALS),
 )
-def test_no_data_can_crash_a_picture(values, shape, look):
+def test_no_data_can_crash_a_picture(values, shape, terminal):
     found = picture(torch.tensor(values, dtype=torch.float64).view(shape), "", ReadPicture(0, 40, 12))
-    lines = [*pictures.draw(found, look), *pictures.legend(found, look, 40)]
+    lines = [*pictures.draw(found, terminal), *pictures.legend(found, terminal, 40)]
     assert all(line.cell_len <= 40 for line in lines)
     assert any("NaN" in line.plain for line in lines) == (not all(map(math.isfinite, values)))
 
@@ -45,7 +51,7 @@ def test_a_bar_is_as_high_as_its_count_and_never_invisible():
 
 def test_signs_differ_without_colour():
     found = picture(torch.tensor([[-1.0, 0, 1]] * 3), "", ReadPicture(0, 3, 2))
-    assert pictures.draw(found, Look(ascii=True))[0].plain == "O #"
+    assert pictures.draw(found, TerminalStyle(ascii=True))[0].plain == "O #"
 
 
 @seeded
