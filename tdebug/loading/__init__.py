@@ -1,8 +1,8 @@
 """Target and options in; model, inputs and loss out."""
 
 from tdebug.loading.errors import some, user_code
+from tdebug.loading.inputs.specs import float_dtype
 from tdebug.loading.loader import Loaded, load
-from tdebug.loading.specs import float_dtype
 from tdebug.loading.user_modules import forget_user_modules
 
 __all__ = ["Loaded", "float_dtype", "forget_user_modules", "load", "some", "user_code"]

@@ -14,17 +14,17 @@ import numpy
 import torch
 from torch import nn
 
-from tdebug.loading import values
-from tdebug.loading.completing import Completer
+from tdebug.loading import expressions
 from tdebug.loading.errors import describe, headline, user_code
-from tdebug.loading.examples import examples_of
-from tdebug.loading.hints import forward_of
-from tdebug.loading.importing import fresh_imports
-from tdebug.loading.inputs import InputMaker
-from tdebug.loading.specs import float_dtype
-from tdebug.loading.targets import Opened, open_target
+from tdebug.loading.inputs.candidates import forward_of
+from tdebug.loading.inputs.examples import examples_of
+from tdebug.loading.inputs.factory import InputFactory
+from tdebug.loading.inputs.resolver import InputResolver
+from tdebug.loading.inputs.specs import float_dtype
+from tdebug.loading.source.importing import fresh_imports
+from tdebug.loading.targets import OpenedTarget, open_target
 from tdebug.loading.user_modules import is_user_file
-from tdebug.loading.weights import load_weights
+from tdebug.loading.weights.checkpoint import load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
 
 
@@ -53,25 +53,25 @@ def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
     _seed(options.seed)
     with fresh_imports(options.target, notes):
         opened = open_target(options, notes, report)
-        if opened.script:
-            opened.script.report()
+        if opened.model_file:
+            opened.model_file.report()
         _prepare(opened, options, notes, report)
         model = opened.built.model
         if isinstance(model, nn.Module) and (device or dtype):
             with user_code("Applying --device and --dtype"):
                 model.to(device, dtype)
         report("making the inputs")
-        maker = InputMaker(model, opened.namespace, options.seed, dtype, device, notes)
-        completer = Completer(maker, options)
-        own = examples_of(opened.built, opened.script, as_written=not (options.arguments or options.defines))
-        args, kwargs = maker.finish(completer.complete(itertools.chain(opened.examples, own)))
-        if not completer.guessed and _may_lack_a_package(opened):
-            error = maker.stand_in.run(args, kwargs).error
+        factory = InputFactory(model, opened.namespace, options.seed, dtype, device, notes)
+        resolver = InputResolver(factory, options)
+        own = examples_of(opened.built, opened.model_file, as_written=not (options.arguments or options.defines))
+        args, kwargs = factory.finish(resolver.complete(itertools.chain(opened.examples, own)))
+        if not resolver.guessed and _may_lack_a_package(opened):
+            error = factory.dry_runner.run(args, kwargs).error
             if isinstance(error, ImportError):
                 raise Refusal(f"The model cannot run: {describe(error)}")
     file, line = _place(opened)
     loss_fn, notes = _loss(opened, options.loss), list(dict.fromkeys(notes))
-    return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, completer.guessed)
+    return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, resolver.guessed)
 
 
 def _seed(seed: int) -> None:
@@ -91,7 +91,7 @@ def _device(name: str | None) -> torch.device | None:
         raise Refusal(f"--device {name} cannot be used here: {headline(error)[:200]}") from error
 
 
-def _prepare(opened: Opened, options: LoadOptions, notes: list[str], report: Callable[[str], None]) -> None:
+def _prepare(opened: OpenedTarget, options: LoadOptions, notes: list[str], report: Callable[[str], None]) -> None:
     """Apply --weights, --train or --eval, and --setup, which may put another model in its place."""
     built = opened.built
     if not callable(built.model) or inspect.isclass(built.model):
@@ -112,29 +112,33 @@ def _prepare(opened: Opened, options: LoadOptions, notes: list[str], report: Cal
         built.model = names["model"]
 
 
-def _may_lack_a_package(opened: Opened) -> bool:
-    script = opened.script
-    return script is not None and bool(script.unavailable(ast.Name(type(opened.built.model).__name__, ast.Load())))
+def _may_lack_a_package(opened: OpenedTarget) -> bool:
+    model_file = opened.model_file
+    return model_file is not None and bool(
+        model_file.unavailable(ast.Name(type(opened.built.model).__name__, ast.Load()))
+    )
 
 
-def _loss(opened: Opened, expression: str | None) -> Callable[[Any], Any] | None:
+def _loss(opened: OpenedTarget, expression: str | None) -> Callable[[Any], Any] | None:
     if expression is None:
         # In a file not written for tdebug, `loss_fn` is a criterion that wants labels too.
-        if not (opened.script and opened.script.has_example):
+        if not (opened.model_file and opened.model_file.has_example):
             return None
         own = opened.namespace.get("loss_fn")
-        if reason := opened.script.explain("loss_fn"):
+        if reason := opened.model_file.explain("loss_fn"):
             raise Refusal(f"loss_fn could not be defined: {reason}")
         return own if callable(own) else None
     with user_code(f"Reading --loss {expression}"):
         code = compile(expression.strip(), "<loss>", "eval")
     model = opened.built.model
-    return lambda out: eval(code, values.with_torch({"F": nn.functional, **opened.namespace}, model=model, out=out))
+    return lambda out: eval(
+        code, expressions.with_torch({"F": nn.functional, **opened.namespace}, model=model, out=out)
+    )
 
 
-def _place(opened: Opened) -> tuple[str, int]:
+def _place(opened: OpenedTarget) -> tuple[str, int]:
     code = getattr(inspect.unwrap(forward_of(opened.built.model)), "__code__", None)
-    own_file = str(opened.script.source.path) if opened.script else ""
+    own_file = str(opened.model_file.source.path) if opened.model_file else ""
     if code and (is_user_file(code.co_filename) or code.co_filename == own_file):
         return code.co_filename, _line_of_def(code.co_filename, code.co_firstlineno)
     return (own_file, opened.built.line) if opened.built.line else ("", 0)

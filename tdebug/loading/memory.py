@@ -42,7 +42,7 @@ def bytes_of(model: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def unnoticed() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Run the user's code an extra time, leaving no trace in the random generators or the output."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
@@ -60,10 +60,10 @@ class MemoryGuard(TorchFunctionMode):
     So a small model is built only once. `rehearse` returns the objects that it made.
     """
 
-    def __init__(self, rehearse: Callable[[], Iterable[object]], allowance: int = SMALL_MODEL) -> None:
+    def __init__(self, rebuild: Callable[[], Iterable[object]], allowance: int = SMALL_MODEL) -> None:
         super().__init__()
         self._allowance: float = allowance
-        self._rehearse = rehearse
+        self._rebuild = rebuild
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -71,19 +71,19 @@ class MemoryGuard(TorchFunctionMode):
             self._allowance -= size
             if self._allowance < 0:
                 self._allowance = math.inf
-                require_fit(self._rehearse)
+                require_fit(self._rebuild)
             if size > 2**28:
                 require_room("A tensor that the file makes", size, "Make it smaller with -a or --define.")
         return func(*args, **kwargs)
 
 
-def require_fit(rehearse: Callable[[], Iterable[object]]) -> None:
+def require_fit(rebuild: Callable[[], Iterable[object]]) -> None:
     """Build on `meta`, and refuse if any module that `rehearse` returns would not fit."""
     registered: list[nn.Parameter] = []
     hook = nn.modules.module.register_module_parameter_registration_hook(lambda m, n, p: registered.append(p))
     try:
-        with unnoticed(), torch.device("meta"), _SkipInitialisation():
-            models = [value for value in rehearse() if isinstance(value, nn.Module)]
+        with isolated(), torch.device("meta"), _SkipInitialisation():
+            models = [value for value in rebuild() if isinstance(value, nn.Module)]
     except Exception:  # noqa: BLE001 - it needs real values; the real build goes on, and reports a true fault
         models = [nn.ParameterList(set(registered))]
     finally:

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from tdebug.loading import asking, values
-from tdebug.loading.building import Builder, Built
-from tdebug.loading.constructing import Constructor
+from tdebug.loading import expressions, questions
+from tdebug.loading.building.builder import BuiltModel, ModelBuilder
+from tdebug.loading.building.constructor import Constructor
+from tdebug.loading.building.discovery import is_builder
 from tdebug.loading.errors import MissingArguments, did_you_mean, existing_file, user_code
-from tdebug.loading.examples import Example
-from tdebug.loading.finding import is_builder
-from tdebug.loading.importing import Source
-from tdebug.loading.inputs import Inputs
+from tdebug.loading.inputs.examples import ExampleInputs
+from tdebug.loading.inputs.factory import Inputs
 from tdebug.loading.memory import MemoryGuard, require_fit
-from tdebug.loading.script import Script
+from tdebug.loading.source.importing import ParsedFile
+from tdebug.loading.source.model_file import ModelFile
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, archive_kind
 from tdebug.loading.user_modules import is_user_file
 from tdebug.protocol.options import LoadOptions, Refusal
@@ -32,14 +32,14 @@ _FILE_SUFFIXES = (".py", ".ipynb", ".pt2", ".ts", ".onnx", *TENSOR_SUFFIXES)
 
 
 @dataclass
-class Opened:
-    built: Built
-    script: Script | None = None
+class OpenedTarget:
+    built: BuiltModel
+    model_file: ModelFile | None = None
     namespace: dict[str, Any] = field(default_factory=dict)
-    examples: list[Example] = field(default_factory=list)
+    examples: list[ExampleInputs] = field(default_factory=list)
 
 
-def open_target(options: LoadOptions, notes: list[str], report: Report) -> Opened:
+def open_target(options: LoadOptions, notes: list[str], report: Report) -> OpenedTarget:
     if options.target.startswith("hf:"):
         return _open_transformers(options.target[3:], options, report)
     place, name = _split(options.target)
@@ -69,20 +69,22 @@ def _split(target: str) -> tuple[str, str]:
     return place, name.strip()
 
 
-def _open_script(path: Path, typed: str, name: str, options: LoadOptions, notes: list[str], report: Report) -> Opened:
+def _open_script(
+    path: Path, typed: str, name: str, options: LoadOptions, notes: list[str], report: Report
+) -> OpenedTarget:
     report(f"importing {path.name}")
     with user_code(f"Reading {typed}"):
-        source = Source(path)
-    texts = [values.split_name(text)[1] for text in options.arguments + options.defines]
-    texts += [spec[3:] for text in options.inputs if (spec := values.split_name(text)[1]).startswith("py:")]
-    code = [node for text in [*texts, *options.setup, options.loss or ""] for node in values.parse_code(text)]
-    script = Script(source, values.pairs("--define", options.defines), code, notes)
-    whole = script.has_example and not options.arguments
-    script.open(whole=whole)
-    if whole and name in ("", "model") and isinstance(model := script.namespace.get("model"), torch.nn.Module):
-        return Opened(Built(model, script.line_of("model")), script, script.namespace)
+        source = ParsedFile(path)
+    texts = [expressions.split_name(text)[1] for text in options.arguments + options.defines]
+    texts += [spec[3:] for text in options.inputs if (spec := expressions.split_name(text)[1]).startswith("py:")]
+    code = [node for text in [*texts, *options.setup, options.loss or ""] for node in expressions.parse_code(text)]
+    model_file = ModelFile(source, expressions.pairs("--define", options.defines), code, notes)
+    whole = model_file.has_example and not options.arguments
+    model_file.open(whole=whole)
+    if whole and name in ("", "model") and isinstance(model := model_file.namespace.get("model"), torch.nn.Module):
+        return OpenedTarget(BuiltModel(model, model_file.line_of("model")), model_file, model_file.namespace)
     report(f"building {name or 'the model'}")
-    return Opened(Builder(script, typed, options).build(name), script, script.namespace)
+    return OpenedTarget(ModelBuilder(model_file, typed, options).build(name), model_file, model_file.namespace)
 
 
 def _find_module_file(dotted: str) -> Path | None:
@@ -97,21 +99,21 @@ def _find_module_file(dotted: str) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") and is_user_file(origin) else None
 
 
-def _open_installed(module_name: str, name: str, options: LoadOptions, report: Report) -> Opened:
+def _open_installed(module_name: str, name: str, options: LoadOptions, report: Report) -> OpenedTarget:
     if not name:
         existing_file(module_name)  # raises: with no colon, it was most likely meant as a file
     _refuse_defines(options)
     report(f"importing {module_name}")
     with user_code(f"Importing {module_name}"):
         module = importlib.import_module(module_name)
-    names = values.with_torch(vars(module))
+    names = expressions.with_torch(vars(module))
     head = re.match(r"\w*", name)
     if head and head[0] not in names:
         with user_code(f"Importing {head[0]}"):
             if not hasattr(module, head[0]):
                 raise Refusal(f"{module_name} has nothing called {head[0]}.{did_you_mean(head[0], dir(module))}")
             names[head[0]] = getattr(module, head[0])  # a lazy module makes it only now
-    construct = Constructor(values.pairs("-a", options.arguments), names)
+    construct = Constructor(expressions.pairs("-a", options.arguments), names)
 
     def build() -> Any:
         value = eval(name, names)
@@ -119,12 +121,12 @@ def _open_installed(module_name: str, name: str, options: LoadOptions, report: R
 
     with user_code(f"Building {name}"), MemoryGuard(lambda: [build()]):
         try:
-            return Opened(Built(build()), namespace=dict(vars(module)))
+            return OpenedTarget(BuiltModel(build()), namespace=dict(vars(module)))
         except MissingArguments as missing:
-            raise asking.for_arguments(missing, None, options) from None
+            raise questions.for_arguments(missing, None, options) from None
 
 
-def _open_archive(path: Path, kind: str, name: str, options: LoadOptions) -> Opened:
+def _open_archive(path: Path, kind: str, name: str, options: LoadOptions) -> OpenedTarget:
     if name or options.arguments or options.defines:
         raise Refusal(f"{path.name} is a model that is already built, so it takes no :NAME, -a or --define.")
     with user_code(f"Reading {path.name}"):
@@ -132,15 +134,15 @@ def _open_archive(path: Path, kind: str, name: str, options: LoadOptions) -> Ope
             with path.open("rb") as file:
                 program = torch.export.load(file)
             args, kwargs = program.example_inputs or ((), {})
-            examples = [Example(Inputs(list(args), dict(kwargs)), "the archive", True)] if args or kwargs else []
-            return Opened(Built(program.module()), examples=examples)
+            examples = [ExampleInputs(Inputs(list(args), dict(kwargs)), "the archive", True)] if args or kwargs else []
+            return OpenedTarget(BuiltModel(program.module()), examples=examples)
         model = torch.jit.load(path, map_location=options.device or "cpu")
     if not model._c._has_method("forward"):
         raise Refusal(f"{path.name} holds weights but no forward. Use: tdebug MODEL.py --weights {options.target}")
-    return Opened(Built(model))
+    return OpenedTarget(BuiltModel(model))
 
 
-def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opened:
+def _open_transformers(name: str, options: LoadOptions, report: Report) -> OpenedTarget:
     _refuse_defines(options)
     if not name:
         raise Refusal("hf: needs a hub name or a folder, as in hf:distilbert/distilgpt2.")
@@ -152,16 +154,16 @@ def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opene
         report(f"loading {name}")
         name = os.path.expanduser(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        for path, text in values.pairs("-a", options.arguments).items():
+        for path, text in expressions.pairs("-a", options.arguments).items():
             key = path.removeprefix("config.")
             if not hasattr(config, key.partition(".")[0]):
                 raise Refusal(f"-a {path}: the config has no field {key}.{did_you_mean(key, config.to_dict())}")
-            values.set_field(config, key, values.evaluate(text, {}))
+            expressions.set_field(config, key, expressions.evaluate(text, {}))
         # The class that was saved has the task's head, which AutoModel would drop.
         saved = next(filter(lambda cls: hasattr(transformers, cls), config.architectures or ()), None)
         maker = getattr(transformers, saved or "AutoModel")
         require_fit(lambda: [maker(config) if saved else maker.from_config(config)])
-        return Opened(Built(maker.from_pretrained(name, config=config)))
+        return OpenedTarget(BuiltModel(maker.from_pretrained(name, config=config)))
 
 
 def _refuse_defines(options: LoadOptions) -> None:

@@ -76,7 +76,7 @@ def _read_numpy(path: Path) -> torch.Tensor | dict[str, torch.Tensor]:
         return {name: convert(loaded[name]) for name in loaded.files}
 
 
-class _Holder:
+class _ScriptObject:
     """Takes the place of every class that a script archive defines."""
 
 
@@ -90,7 +90,7 @@ class _ScriptUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "__torch__":
-            return _Holder
+            return _ScriptObject
         if module == "torch" and name.endswith("Storage"):
             return torch.serialization.StorageType(name).dtype
         if module == "torch.jit._pickle":  # these only tag a list or a dict with its type
@@ -114,7 +114,7 @@ def _read_script_archive(path: Path) -> dict[str, torch.Tensor]:
     def flatten(holder: object, prefix: str) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
         for name, value in vars(holder).items():
-            if isinstance(value, _Holder):
+            if isinstance(value, _ScriptObject):
                 found |= flatten(value, f"{prefix}{name}.")
             elif isinstance(value, torch.Tensor):
                 found[prefix + name] = value

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from tdebug.loading import syntax
 from tdebug.loading.errors import short_path
+from tdebug.loading.source import syntax
 
 _FILES_READ = 300
 

@@ -8,36 +8,37 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from tdebug.loading import syntax, values
+from tdebug.loading import expressions
 from tdebug.loading.errors import MissingArguments, describe, did_you_mean, headline, short_path, some, user_code
-from tdebug.loading.importing import Source, import_file
 from tdebug.loading.memory import SMALL_MODEL, MemoryGuard, free_memory
-from tdebug.loading.placeholders import reason_of
-from tdebug.loading.slicing import Slicer, Step, pruned, steps_of
+from tdebug.loading.source import syntax
+from tdebug.loading.source.importing import ParsedFile, import_file
+from tdebug.loading.source.placeholders import reason_of
+from tdebug.loading.source.slicing import Slicer, Statement, pruned, statements_of
 from tdebug.protocol.options import Refusal
 
 _PLAIN_VALUES = {"dict", "list", "tuple", "set", "range", "len", "int", "float", "getLogger", "namedtuple", "TypeVar"}
 
 
 @dataclass
-class Scope:
+class CodeBlock:
     """Statements that run in turn: the file's top level and `__main__` block, then perhaps a function's body."""
 
-    outer: list[Step]
-    inner: list[Step] = field(default_factory=list)
+    outer: list[Statement]
+    inner: list[Statement] = field(default_factory=list)
     function: str = ""
 
     @property
-    def own(self) -> list[Step]:
+    def own(self) -> list[Statement]:
         return self.inner if self.function else self.outer
 
-    def before(self, step: Step) -> "Scope":
-        earlier = self.own[: self.own.index(step)]
-        return Scope(self.outer, earlier, self.function) if self.function else Scope(earlier)
+    def before(self, statement: Statement) -> "CodeBlock":
+        earlier = self.own[: self.own.index(statement)]
+        return CodeBlock(self.outer, earlier, self.function) if self.function else CodeBlock(earlier)
 
 
-class Script:
-    def __init__(self, source: Source, defines: dict[str, str], typed: list[ast.stmt], notes: list[str]) -> None:
+class ModelFile:
+    def __init__(self, source: ParsedFile, defines: dict[str, str], typed: list[ast.stmt], notes: list[str]) -> None:
         """`typed` is code from the command line, whose names must have their values too."""
         self.source = source
         self.name = short_path(source.path)
@@ -45,7 +46,7 @@ class Script:
         self.notes = notes
         self.slicer = Slicer(source.tree)
         self.imported = [node for node in source.tree.body if not syntax.is_main_block(node)]
-        self.top = Scope(steps_of(s for node in source.tree.body for s in _unwrapped(node)))
+        self.top = CodeBlock(statements_of(s for node in source.tree.body for s in _unwrapped(node)))
         self.has_example = any("example_inputs" in syntax.binds(node) for node in self.imported)
         self.failures: list[tuple[ast.stmt, BaseException]] = []
         self._defines = defines
@@ -60,42 +61,42 @@ class Script:
         def run(module: ModuleType) -> None:
             self.namespace = vars(module)
             self._apply_defines(self.namespace, None)
-            steps = [step for step in self.top.outer if step.top in self.imported]
+            statements = [statement for statement in self.top.outer if statement.top in self.imported]
             if not whole:
-                return self._run(steps, self.slicer.declarations(steps), self.namespace)
+                return self._run(statements, self.slicer.declarations(statements), self.namespace)
             allowance = free_memory() // 4  # generous, since sizing runs a statement a second time
             for statement in self.imported:
                 if error := self._execute(statement, statement, self.namespace, allowance):
                     self.failures.append((statement, error))
-            self._done.update(step.node for step in steps)
+            self._done.update(statement.node for statement in statements)
 
         with user_code(f"Importing {self.name}"):
             import_file(self.source, run)
 
-    def scopes(self) -> list[Scope]:
+    def scopes(self) -> list[CodeBlock]:
         functions = [node for node in self.slicer.definitions.values() if isinstance(node, ast.FunctionDef)]
         return [self.top, *map(self._scope_of, functions)]
 
-    def plan(self, scope: Scope, wanted: Iterable[ast.AST]) -> set[Step]:
-        """The steps that have yet to run before the expressions can be evaluated."""
+    def plan(self, scope: CodeBlock, wanted: Iterable[ast.AST]) -> set[Statement]:
+        """The statements that have yet to run before the expressions can be evaluated."""
         names = syntax.reach(wanted, self.slicer.definitions)
         needed = self.slicer.needed(scope.outer + scope.inner, names, given=self._defines)
-        return {step for step in needed if step.node not in self._done}
+        return {statement for statement in needed if statement.node not in self._done}
 
-    def prepare(self, scope: Scope, wanted: ast.expr) -> dict[str, Any]:
+    def prepare(self, scope: CodeBlock, wanted: ast.expr) -> dict[str, Any]:
         """Run what a model needs, and return the names to evaluate it in."""
-        steps = scope.outer + scope.inner
+        statements = scope.outer + scope.inner
         extras = [ast.Name(name, ast.Load()) for name in ("example_inputs", "loss_fn") if self.has_example]
         names = syntax.reach([wanted, *extras], self.slicer.definitions)
         names |= syntax.reach(self._typed, self.slicer.definitions) - {"model", "out"}
         names |= {name.partition(".")[0] for name in self._defines}
-        needed = self.slicer.needed(steps, names, self.slicer.stage_setting(steps), self._defines)
+        needed = self.slicer.needed(statements, names, self.slicer.global_setup(statements), self._defines)
         self._run(scope.outer, needed, self.namespace)
         local = dict(self.namespace) if scope.function else self.namespace
         self._run(scope.inner, needed, local)
         return local
 
-    def evaluate(self, scope: Scope, expression: ast.expr) -> Any:
+    def evaluate(self, scope: CodeBlock, expression: ast.expr) -> Any:
         """The value of an expression at the end of a scope, leaving the file's globals as they are."""
         names = dict(self.namespace)
         self._run(scope.outer + scope.inner, self.plan(scope, [expression]), names)
@@ -128,7 +129,7 @@ class Script:
             )
 
     def line_of(self, name: str) -> int:
-        return next((step.node.lineno for step in self.top.outer if name in syntax.binds(step.node)), 0)
+        return next((statement.node.lineno for statement in self.top.outer if name in syntax.binds(statement.node)), 0)
 
     def unavailable(self, wanted: ast.AST) -> list[str]:
         """Why names that the code may read have no real value."""
@@ -140,11 +141,11 @@ class Script:
         failures = [describe(error) for statement, error in self.failures if name in syntax.binds(statement)]
         return reason_of(self.namespace.get(name)) or next(iter(failures), None)
 
-    def _run(self, steps: list[Step], needed: set[Step], names: dict[str, Any]) -> None:
-        for top, group in itertools.groupby(steps, lambda step: step.top):
+    def _run(self, statements: list[Statement], needed: set[Statement], names: dict[str, Any]) -> None:
+        for top, group in itertools.groupby(statements, lambda statement: statement.top):
             # What ran earlier is bound again, so that each statement sees the values of its own place in the file.
             names.update(self._bound.get(top, {}))
-            kept = {step.node for step in group if step in needed} - self._done
+            kept = {statement.node for statement in group if statement in needed} - self._done
             if not kept:
                 continue
             self._done |= kept
@@ -164,14 +165,14 @@ class Script:
             self._apply_defines(names, bound)
             return None
 
-        def rehearse() -> list[object]:
+        def rebuild() -> list[object]:
             scratch = dict(names)
             exec(self.source.compile(statement), scratch)
             return [scratch.get(name) for name in bound]
 
         builds = bound and not any(isinstance(node, syntax.IMPORTS) for node in syntax.walk_scope(statement))
         before = dict(names)
-        with MemoryGuard(rehearse, allowance) if builds else contextlib.nullcontext():
+        with MemoryGuard(rebuild, allowance) if builds else contextlib.nullcontext():
             error = self.source.execute(self._with_defines(statement), names)
         self._apply_defines(names, bound)
         changed = {name: names[name] for name in bound & names.keys() if before.get(name, before) is not names[name]}
@@ -182,7 +183,7 @@ class Script:
         """Drop assignments to defined names from inside an `if` or a `with`."""
         if not self._defines or not isinstance(statement, ast.If | ast.With):
             return statement
-        nodes = [step.node for step in steps_of([statement])]
+        nodes = [statement.node for statement in statements_of([statement])]
         return pruned(statement, {n for n in nodes if (syntax.assigned_name(n) or [""])[0] not in self._defines})
 
     def _apply_defines(self, names: dict[str, Any], just_bound: set[str] | None) -> None:
@@ -191,10 +192,10 @@ class Script:
             owner = name.partition(".")[0]
             if just_bound is None and owner == name:
                 with contextlib.suppress(Refusal):  # it reads the file's names: it is set, or refused, further down
-                    names[name] = values.evaluate(text, names)
+                    names[name] = expressions.evaluate(text, names)
             elif just_bound and owner in just_bound and owner in names:
                 with user_code(f"--define {name}"):
-                    values.set_field(names, name, values.evaluate(text, names))
+                    expressions.set_field(names, name, expressions.evaluate(text, names))
 
     def _check_defines(self) -> None:
         known = {node.id for node in ast.walk(self.source.tree) if isinstance(node, ast.Name)}
@@ -202,24 +203,24 @@ class Script:
             if (owner := name.partition(".")[0]) not in known:
                 raise Refusal(f"--define {name}: {self.name} never uses {owner}.{did_you_mean(owner, known)}")
 
-    def _scope_of(self, function: ast.FunctionDef) -> Scope:
+    def _scope_of(self, function: ast.FunctionDef) -> CodeBlock:
         """A function's body, with its parameters set as the file's own call sets them."""
         spec = function.args
         positional = [parameter.arg for parameter in spec.posonlyargs + spec.args]
         given = dict(zip(reversed(positional), reversed(spec.defaults)))
         given |= {parameter.arg: default for parameter, default in zip(spec.kwonlyargs, spec.kw_defaults) if default}
-        outer = [step for step in self.top.outer if step.top in self.imported]
-        for step in self.top.outer:
-            if found := [c for c in syntax.calls(step.node) if ast.unparse(c.func) == function.name]:
+        outer = [statement for statement in self.top.outer if statement.top in self.imported]
+        for statement in self.top.outer:
+            if found := [c for c in syntax.calls(statement.node) if ast.unparse(c.func) == function.name]:
                 given |= dict(zip(positional, found[0].args)) | {k.arg: k.value for k in found[0].keywords if k.arg}
-                outer = self.top.before(step).outer
+                outer = self.top.before(statement).outer
                 break
         bindings: list[ast.stmt] = [
             ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value, lineno=value.lineno), value)
             for name, value in given.items()
             if not isinstance(value, ast.Starred)
         ]
-        return Scope(outer, steps_of(bindings + function.body), function.name)
+        return CodeBlock(outer, statements_of(bindings + function.body), function.name)
 
     def _line_ranges(self, skipped: list[ast.stmt]) -> str:
         runs = [list(run) for out, run in itertools.groupby(self.top.outer, lambda s: s.node in skipped) if out]

@@ -5,10 +5,11 @@ from inspect import Parameter
 
 from msgspec.structs import replace
 
-from tdebug.loading import neighbours, syntax
-from tdebug.loading.constructing import is_config_name, parameters_of
+from tdebug.loading.building import suggestions
+from tdebug.loading.building.constructor import is_config_name, parameters_of
 from tdebug.loading.errors import MissingArguments, some
-from tdebug.loading.importing import Source, package_root
+from tdebug.loading.source import syntax
+from tdebug.loading.source.importing import ParsedFile, package_root
 from tdebug.protocol.options import FormField, LoadOptions, Question, Refusal, command_line
 
 
@@ -33,14 +34,16 @@ def fill_in(prompt: str, blanks: list[FormField], options: LoadOptions, detail: 
     return Refusal("\n".join(filter(None, lines)), Question(prompt, blanks=blanks))
 
 
-def for_arguments(error: MissingArguments, source: Source | None, options: LoadOptions, detail: str = "") -> Refusal:
+def for_arguments(
+    error: MissingArguments, source: ParsedFile | None, options: LoadOptions, detail: str = ""
+) -> Refusal:
     name = getattr(error.builder, "__name__", "The model")
-    seen = neighbours.suggestions(package_root(source), name, list(parameters_of(error.builder))) if source else {}
+    seen = suggestions.suggestions(package_root(source), name, list(parameters_of(error.builder))) if source else {}
     blanks = []
     for path, parameter in error.missing.items():
         if source and is_config_name(path) and (fields := _fields_read(source, path)):
             blanks += [
-                FormField("-a", f"{path}.{field}", neighbours.constant(node, source.tree))
+                FormField("-a", f"{path}.{field}", suggestions.constant(node, source.tree))
                 for field, node in fields.items()
             ]
             continue
@@ -56,8 +59,8 @@ def for_unset_fields(name: str, fields: list[str], options: LoadOptions, detail:
     return fill_in(f"{name} may need a value for some of: {some(fields, 20)}.", blanks, options, detail)
 
 
-def for_global(name: str, source: Source, options: LoadOptions, detail: str) -> Refusal:
-    blank = FormField("--define", name, neighbours.constant(ast.Name(name, ast.Load()), source.tree))
+def for_global(name: str, source: ParsedFile, options: LoadOptions, detail: str) -> Refusal:
+    blank = FormField("--define", name, suggestions.constant(ast.Name(name, ast.Load()), source.tree))
     return fill_in(f"The model needs the global {name}, which has no value.", [blank], options, detail)
 
 
@@ -66,7 +69,7 @@ def annotation_text(parameter: Parameter) -> str:
     return "" if annotation is Parameter.empty else getattr(annotation, "__name__", str(annotation))
 
 
-def _fields_read(source: Source, config: str) -> dict[str, ast.expr]:
+def _fields_read(source: ParsedFile, config: str) -> dict[str, ast.expr]:
     """The attributes that the file's classes read from a config object that has no class of its own."""
     classes = [node for node in source.tree.body if isinstance(node, ast.ClassDef)]
     nodes = [inner for node in classes for inner in ast.walk(node)]

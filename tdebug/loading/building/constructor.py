@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.loading import values
+from tdebug.loading import expressions
+from tdebug.loading.building.discovery import is_model_class
 from tdebug.loading.errors import MissingArguments, did_you_mean, some
-from tdebug.loading.finding import is_model_class
 from tdebug.protocol.options import Refusal
 
 _CONFIG_PARAMETER = re.compile(r"(.*_)?(config|configs|cfg|conf|args|params|hparams|hp|opts?|options|settings)")
@@ -88,7 +88,7 @@ class Constructor:
 
     def _value(self, text: str, parameter: Parameter | None) -> Any:
         wants_text = parameter is not None and (parameter.annotation in (str, "str") or type(parameter.default) is str)
-        return values.evaluate(text, self._namespace, wants_text=wants_text)
+        return expressions.evaluate(text, self._namespace, wants_text=wants_text)
 
     def _config(self, builder: Any, parameter: Parameter, fields: dict[str, str], path: str) -> Any:
         """A new config object for a parameter that has no value."""
@@ -120,7 +120,7 @@ class Constructor:
             return config._replace(**changes)
         config = copy.deepcopy(config)
         for path, value in changes.items():
-            values.set_field(config, path, value)
+            expressions.set_field(config, path, value)
         return config
 
     def _unknown(self, builder: Any, prefix: str, name: str) -> str:

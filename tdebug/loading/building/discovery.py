@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.loading import syntax
-from tdebug.loading.placeholders import Placeholder
-from tdebug.loading.script import Scope, Script
-from tdebug.loading.slicing import Step
+from tdebug.loading.source import syntax
+from tdebug.loading.source.model_file import CodeBlock, ModelFile
+from tdebug.loading.source.placeholders import Placeholder
+from tdebug.loading.source.slicing import Statement
 
 
 @dataclass
-class Site:
+class ConstructorCall:
     """A place where the file calls a model's class or factory."""
 
-    scope: Scope
-    step: Step
+    scope: CodeBlock
+    statement: Statement
     call: ast.Call
     builder: Callable[..., Any]
     variable: str | None  # the name that the model is given there
@@ -80,49 +80,55 @@ def _unchained(node: ast.expr) -> ast.expr:
     return node
 
 
-class Survey:
+class ModelDiscovery:
     """The models of a file whose declarations have run."""
 
-    def __init__(self, script: Script) -> None:
-        self._script = script
-        self._definitions = script.slicer.definitions
-        self.scopes = script.scopes()
+    def __init__(self, model_file: ModelFile) -> None:
+        self._model_file = model_file
+        self._definitions = model_file.slicer.definitions
+        self.scopes = model_file.scopes()
         self.sites = [site for scope in self.scopes for site in self._sites_in(scope)]
 
     def candidates(self) -> list[str]:
         """The names that the file's main model could have. One name means that it is clear."""
-        script, instances = self._script, self._instances()
-        value = script.namespace.get("model", ...)
-        is_defined = value is not ... or self.variable_scope("model") is script.top
+        model_file, instances = self._model_file, self._instances()
+        value = model_file.namespace.get("model", ...)
+        is_defined = value is not ... or self.variable_scope("model") is model_file.top
         # `model = None` waits for main() to fill it, and `import model` is something else.
         may_be_it = is_defined and value is not None and not inspect.ismodule(value)
-        if "model" in instances or (may_be_it and (script.has_example or not instances)):
+        if "model" in instances or (may_be_it and (model_file.has_example or not instances)):
             return ["model"]
         return instances or self._root_classes() or self._factories() or self._functions()
 
-    def variable_scope(self, name: str) -> Scope | None:
+    def variable_scope(self, name: str) -> CodeBlock | None:
         """The first scope that assigns to the name."""
         for scope in self.scopes:
-            nodes = [step.node for step in scope.own if not isinstance(step.node, syntax.DEFINITIONS + syntax.IMPORTS)]
+            nodes = [
+                statement.node
+                for statement in scope.own
+                if not isinstance(statement.node, syntax.DEFINITIONS + syntax.IMPORTS)
+            ]
             if any(name in syntax.binds(node) for node in nodes):
                 return scope
         return None
 
-    def _sites_in(self, scope: Scope) -> list[Site]:
-        namespace, sites = self._script.namespace, []
-        for step in scope.own:
-            name, value = syntax.assigned_name(step.node) or (None, None)
-            for call in syntax.calls(step.node):
+    def _sites_in(self, scope: CodeBlock) -> list[ConstructorCall]:
+        namespace, sites = self._model_file.namespace, []
+        for statement in scope.own:
+            name, value = syntax.assigned_name(statement.node) or (None, None)
+            for call in syntax.calls(statement.node):
                 if is_builder(builder := resolve(call.func, namespace)) and _unchained(call) is call:
                     sites.append(
-                        Site(scope, step, call, builder, name if value and _unchained(value) is call else None)
+                        ConstructorCall(
+                            scope, statement, call, builder, name if value and _unchained(value) is call else None
+                        )
                     )
         return sites
 
     def _instances(self) -> list[str]:
         """Modules at the top level, other than losses and parts of other modules."""
-        named = {s.variable: s for s in self.sites if s.scope is self._script.top and s.variable}
-        sites = {name: site for name, site in named.items() if not _is_accessory(site.builder)}
+        named = {s.variable: s for s in self.sites if s.scope is self._model_file.top and s.variable}
+        sites = {name: site for name, site in named.items() if not _is_loss_or_transform(site.builder)}
         used = set[str]().union(*(syntax.reach([s.call], self._definitions) - {name} for name, s in sites.items()))
         if classes := self._classes():
             # A loose nn.Linear beside the file's own classes is a detail, and so is a trial of one of their blocks.
@@ -131,12 +137,12 @@ class Survey:
             used |= {n for n, s in sites.items() if syntax.last_name(s.call.func) in parts and self._in_main_block(s)}
         return [name for name in sites if name not in used or name == "model"]
 
-    def _in_main_block(self, site: Site) -> bool:
-        return site.step.top not in self._script.imported
+    def _in_main_block(self, site: ConstructorCall) -> bool:
+        return site.statement.top not in self._model_file.imported
 
     def _classes(self) -> list[str]:
         def is_model(name: str) -> bool:
-            value, node = self._script.namespace.get(name), self._definitions[name]
+            value, node = self._model_file.namespace.get(name), self._definitions[name]
             if value is None or isinstance(value, Placeholder):  # it failed to be defined, which will be explained
                 return isinstance(node, ast.ClassDef) and any(getattr(m, "name", "") == "forward" for m in node.body)
             return is_model_class(value)
@@ -155,18 +161,20 @@ class Survey:
         return syntax.reach([node, *ast.iter_child_nodes(node)], self._definitions)
 
     def _root_classes(self) -> list[str]:
-        namespace = self._script.namespace
+        namespace = self._model_file.namespace
         roots = self._roots(self._classes())
-        roots = [name for name in roots if not _is_accessory(namespace.get(name))] or roots
+        roots = [name for name in roots if not _is_loss_or_transform(namespace.get(name))] or roots
         calls = [site.call for site in self.sites]
         return [name for name in roots if any(syntax.last_name(call.func) == name for call in calls)] or roots
 
     def _factories(self) -> list[str]:
-        names = [name for name in self._definitions if is_builder(self._script.namespace.get(name))]
+        names = [name for name in self._definitions if is_builder(self._model_file.namespace.get(name))]
         return self._outermost(names) or self._local_instances()
 
     def _local_instances(self) -> list[str]:
-        return list(dict.fromkeys(s.variable for s in self.sites if s.variable and not _is_accessory(s.builder)))
+        return list(
+            dict.fromkeys(s.variable for s in self.sites if s.variable and not _is_loss_or_transform(s.builder))
+        )
 
     def _functions(self) -> list[str]:
         nodes = [node for node in self._definitions.values() if isinstance(node, ast.FunctionDef)]
@@ -185,6 +193,6 @@ def _is_layer(builder: object) -> bool:
     return getattr(builder, "__module__", "").startswith("torch.nn.") and builder is not nn.Sequential
 
 
-def _is_accessory(builder: object) -> bool:
+def _is_loss_or_transform(builder: object) -> bool:
     name, home = getattr(builder, "__name__", ""), getattr(builder, "__module__", "")
     return name.endswith(("Loss", "Criterion")) or any(word in home for word in ("transforms", "torchmetrics"))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from tdebug.loading.hints import BATCH
-from tdebug.loading.specs import parse_shape, shape_text
-from tdebug.loading.trials import Trial
+from tdebug.loading.inputs.candidates import BATCH
+from tdebug.loading.inputs.dry_run import DryRun
+from tdebug.loading.inputs.specs import parse_shape, shape_text
 
 Guess = tuple[str, ...]  # one input spec for each unknown parameter
 _SECONDS = 10
@@ -18,12 +18,12 @@ _WRONG_WIDTH = re.compile(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)")
 _WRONG_VIEW = re.compile(r"shape '\[(?:-1|2), (\d+)\]' is invalid for input of size (\d+)")
 
 
-def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[Guess, Trial]:
+def probe(choices: list[list[str]], attempt: Callable[[Guess], DryRun]) -> tuple[Guess, DryRun]:
     """A guess that works or, failing that, the one that got furthest.
 
     It changes one input at a time, and keeps the change if the model then runs further.
     """
-    tried: dict[Guess, Trial] = {}
+    tried: dict[Guess, DryRun] = {}
     deadline = time.monotonic() + _SECONDS
 
     def best() -> Guess:
@@ -45,10 +45,10 @@ def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[
     for guess in guesses():
         if guess in tried:
             continue
-        trial = tried[guess] = attempt(guess)
-        if isinstance(trial.error, ImportError | NameError):  # no input will cure these
-            return guess, trial
-        if _score(guess, trial)[0] == 2 or time.monotonic() > deadline:
+        run = tried[guess] = attempt(guess)
+        if isinstance(run.error, ImportError | NameError):  # no input will cure these
+            return guess, run
+        if _score(guess, run)[0] == 2 or time.monotonic() > deadline:
             break
     guess = best()
     # An input may have been changed on account of another's fault: give each its first choice back, if that works.
@@ -60,11 +60,11 @@ def probe(choices: list[list[str]], attempt: Callable[[Guess], Trial]) -> tuple[
     return guess, tried[guess]
 
 
-def _score(guess: Guess, trial: Trial) -> tuple[int, int]:
-    if trial.error:
-        return 0, trial.progress
+def _score(guess: Guess, run: DryRun) -> tuple[int, int]:
+    if run.error:
+        return 0, run.progress
     # `x.view(-1, 320)` accepts some wrong sizes, by making the batch bigger.
-    output = trial.output[0] if isinstance(trial.output, tuple | list) and trial.output else trial.output
+    output = run.output[0] if isinstance(run.output, tuple | list) and run.output else run.output
     regrouped = isinstance(output, torch.Tensor) and output.dim() == 2 and BATCH not in output.shape
     has_picture = any(len(parse_shape(spec.partition(":")[0]) or ()) > 3 for spec in guess)
     return (1, -output.shape[0]) if regrouped and has_picture else (2, 0)
@@ -74,7 +74,7 @@ def _with(guess: Guess, indices: set[int], spec: str) -> Guess:
     return tuple(spec if index in indices else old for index, old in enumerate(guess))
 
 
-def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Guess]:
+def _resized(guess: Guess, index: int, tried: dict[Guess, DryRun]) -> Iterator[Guess]:
     """If a flattened feature map missed a Linear layer's width, bisect on the picture's side or the signal's length."""
     sizes, colon, dtype = guess[index].partition(":")
     shape = parse_shape(sizes)
@@ -94,21 +94,21 @@ def _resized(guess: Guess, index: int, tried: dict[Guess, Trial]) -> Iterator[Gu
         yield guess
 
 
-def _as_told(guess: Guess, index: int, trial: Trial) -> Iterator[Guess]:
+def _as_told(guess: Guess, index: int, run: DryRun) -> Iterator[Guess]:
     """A model that checks its input usually says which size it wants."""
     sizes, colon, dtype = guess[index].partition(":")
     shape = parse_shape(sizes)
-    if shape and len(shape) > 2 and isinstance(trial.error, ValueError | AssertionError):
-        for size in map(int, re.findall(r"\d+", str(trial.error))[:4]):
+    if shape and len(shape) > 2 and isinstance(run.error, ValueError | AssertionError):
+        for size in map(int, re.findall(r"\d+", str(run.error))[:4]):
             told = (*shape[:2], *[size] * len(shape[2:]))
             if 0 < math.prod(told) <= _MAX_ELEMENTS:
                 yield _with(guess, {index}, shape_text(told) + colon + dtype)
 
 
-def _excess(trial: Trial) -> int | None:
+def _excess(run: DryRun) -> int | None:
     """How many features too many (or too few) reached the layer that refused them."""
-    if width := _WRONG_WIDTH.search(str(trial.error)):
+    if width := _WRONG_WIDTH.search(str(run.error)):
         return int(width[1]) - int(width[2])
-    if view := _WRONG_VIEW.search(str(trial.error)):
+    if view := _WRONG_VIEW.search(str(run.error)):
         return int(view[2]) // BATCH - int(view[1])
-    return 1 if trial.error is None else None
+    return 1 if run.error is None else None

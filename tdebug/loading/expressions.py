@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tdebug.loading import syntax
 from tdebug.loading.errors import user_code
+from tdebug.loading.source import syntax
 from tdebug.protocol.options import Refusal
 
 _NAMED = re.compile(r"\s*([^\W\d][\w.]*)\s*=(?!=)\s*(.*)", re.DOTALL)

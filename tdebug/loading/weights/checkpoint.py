@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tdebug.loading.errors import some, user_code
-from tdebug.loading.specs import shape_text
+from tdebug.loading.inputs.specs import shape_text
 from tdebug.loading.tensor_files import read_tensors
 from tdebug.protocol.options import Refusal
 

@@ -8,63 +8,65 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tdebug.loading import syntax
-from tdebug.loading.building import Built
+from tdebug.loading.building.builder import BuiltModel
 from tdebug.loading.errors import headline, user_code
-from tdebug.loading.inputs import Inputs
-from tdebug.loading.memory import unnoticed
-from tdebug.loading.script import Script
+from tdebug.loading.inputs.factory import Inputs
+from tdebug.loading.memory import isolated
+from tdebug.loading.source import syntax
+from tdebug.loading.source.model_file import ModelFile
 from tdebug.protocol.options import Refusal
 
 _READS_DATA = re.compile(r"load|read|open|input|next|iter|data", re.IGNORECASE)
 
 
 @dataclass
-class Example:
+class ExampleInputs:
     inputs: Inputs
     origin: str  # for the notes; empty if it goes without saying
     trusted: bool  # made for this very model, so that a failure on it is a real one
 
 
-def examples_of(built: Built, script: Script | None, *, as_written: bool) -> Iterator[Example]:
+def examples_of(built: BuiltModel, model_file: ModelFile | None, *, as_written: bool) -> Iterator[ExampleInputs]:
     """In order of preference. `as_written` is false if options have changed the model's construction."""
     model = built.model
-    if script and "example_inputs" in script.namespace:
-        if reason := script.explain("example_inputs"):
+    if model_file and "example_inputs" in model_file.namespace:
+        if reason := model_file.explain("example_inputs"):
             raise Refusal(f"example_inputs could not be made: {reason}")
-        yield Example(Inputs.of(script.namespace["example_inputs"]), "", built.is_main)
+        yield ExampleInputs(Inputs.of(model_file.namespace["example_inputs"]), "", built.is_main)
     with user_code("Reading the model's example input"):
         array = getattr(model, "example_input_array", None)
     if array is not None:
-        yield Example(Inputs.of(array), "the model's example_input_array", as_written)
-    if script:
-        yield from _own_calls(built, script, as_written)
+        yield ExampleInputs(Inputs.of(array), "the model's example_input_array", as_written)
+    if model_file:
+        yield from _own_calls(built, model_file, as_written)
     with user_code("Reading the model's dummy_inputs"):
         dummy = getattr(model, "dummy_inputs", None)
     # Every Transformers model inherits token ids, even one that takes pictures.
     if isinstance(dummy, dict) and getattr(model, "main_input_name", next(iter(dummy), None)) in dummy:
-        yield Example(Inputs.of(dummy), "the model's dummy_inputs", not getattr(model.config, "is_encoder_decoder", 0))
+        yield ExampleInputs(
+            Inputs.of(dummy), "the model's dummy_inputs", not getattr(model.config, "is_encoder_decoder", 0)
+        )
 
 
-def _own_calls(built: Built, script: Script, as_written: bool) -> Iterator[Example]:
+def _own_calls(built: BuiltModel, model_file: ModelFile, as_written: bool) -> Iterator[ExampleInputs]:
     """The file's calls of the model, if their arguments are made on the spot and not read from a data set."""
     for scope, call in built.uses:
         pack = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         packing = ast.copy_location(ast.Call(pack, call.args, call.keywords), call)
-        nodes = [packing, *(step.node for step in script.plan(scope, [packing]))]
+        nodes = [packing, *(statement.node for statement in model_file.plan(scope, [packing]))]
         if any(isinstance(node, syntax.LOOPS) for node in nodes):
             continue
-        if not all(inner is packing or _is_cheap(inner, script.namespace) for inner in syntax.calls(*nodes)):
+        if not all(inner is packing or _is_cheap(inner, model_file.namespace) for inner in syntax.calls(*nodes)):
             continue
         try:
-            with unnoticed():
-                args, kwargs = script.evaluate(scope, packing)
+            with isolated():
+                args, kwargs = model_file.evaluate(scope, packing)
         except Refusal:
             raise
         except Exception as error:  # noqa: BLE001 - the user's code, run out of its context
-            script.notes.append(f"Could not make the inputs of line {call.lineno}: {headline(error)}")
+            model_file.notes.append(f"Could not make the inputs of line {call.lineno}: {headline(error)}")
             continue
-        yield Example(Inputs(list(args), kwargs), f"the call on line {call.lineno}", as_written)
+        yield ExampleInputs(Inputs(list(args), kwargs), f"the call on line {call.lineno}", as_written)
 
 
 def _is_cheap(call: ast.Call, namespace: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.loading.specs import shape_text
+from tdebug.loading.inputs.specs import shape_text
 
 BATCH = 2  # BatchNorm refuses 1
 _LENGTH = 8
@@ -22,37 +22,37 @@ _STATE_NAME = re.compile(r"h|hx|h0|h_0|hidden|state|hidden_state")
 
 
 @dataclass(frozen=True)
-class Layer:
+class InputLayer:
     kind: str  # linear, conv, deconv, embedding, sequence
     width: int  # features, channels or rows
     dimensions: int = 0  # of a convolution
 
 
-def layers_of(model: object) -> list[Layer]:
+def layers_of(model: object) -> list[InputLayer]:
     """The kinds of layer that take an input of a known width, in the order of their definition."""
     found = (_as_layer(module) for module in model.modules()) if isinstance(model, nn.Module) else ()
     return list(dict.fromkeys(filter(None, found)))
 
 
-def _as_layer(module: nn.Module) -> Layer | None:
+def _as_layer(module: nn.Module) -> InputLayer | None:
     # Not `module.weight`: under spectral_norm, reading that changes the module's buffers.
     own = dict(module.named_parameters(recurse=False))
     kinds = " ".join([getattr(module, "original_name", ""), *(cls.__name__ for cls in type(module).__mro__)])
     shape = tuple(own["weight"].shape) if "weight" in own and not nn.parameter.is_lazy(own["weight"]) else ()
     if conv := re.search(r"Conv(Transpose)?([123])d", kinds):
         channels = getattr(module, "in_channels", shape[0 if conv[1] else 1] if shape else 0)
-        return Layer("deconv" if conv[1] else "conv", channels or 3, int(conv[2]))
+        return InputLayer("deconv" if conv[1] else "conv", channels or 3, int(conv[2]))
     if "Embedding" in kinds and len(shape) == 2:
-        return Layer("embedding", shape[0])
+        return InputLayer("embedding", shape[0])
     for attribute, kind in (("input_size", "sequence"), ("embed_dim", "sequence"), ("in_features", "linear")):
         if (own or "Linear" in kinds) and isinstance(width := getattr(module, attribute, None), int):
-            return Layer(kind, width or _LENGTH)
+            return InputLayer(kind, width or _LENGTH)
     if "Linear" in kinds and len(shape) == 2:
-        return Layer("linear", shape[1])
+        return InputLayer("linear", shape[1])
     if re.search("LayerNorm|RMSNorm", kinds) and len(shape) == 1:
-        return Layer("sequence", shape[0])
+        return InputLayer("sequence", shape[0])
     matrices = [p for p in own.values() if not nn.parameter.is_lazy(p) and p.dim() == 2]
-    return Layer("linear", matrices[0].shape[0]) if matrices else None
+    return InputLayer("linear", matrices[0].shape[0]) if matrices else None
 
 
 def forward_signature(model: Callable[..., Any]) -> inspect.Signature:
@@ -122,13 +122,13 @@ def candidates(model: Callable[..., Any], parameter: Parameter) -> list[str]:
     return list(dict.fromkeys(first + by_layer + generic))
 
 
-def _entry_layers(layers: list[Layer]) -> list[Layer]:
+def _entry_layers(layers: list[InputLayer]) -> list[InputLayer]:
     """The first of each kind, then some more: the order of definition need not be that of use."""
     firsts = [next(layer for layer in layers if layer.kind == kind) for kind in dict.fromkeys(la.kind for la in layers)]
     return list(dict.fromkeys(firsts + layers[:8]))
 
 
-def _specs_for(layer: Layer, declared: list[int]) -> Iterator[str]:
+def _specs_for(layer: InputLayer, declared: list[int]) -> Iterator[str]:
     lengths = [_LENGTH, *declared]
     if layer.kind == "embedding":
         yield from (f"{BATCH}x{length}:i64" for length in (min(_LENGTH, *lengths), *lengths))

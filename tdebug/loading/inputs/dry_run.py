@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tdebug.loading.memory import bytes_of, free_memory, unnoticed
+from tdebug.loading.memory import bytes_of, free_memory, isolated
 
 
 @dataclass
-class Trial:
+class DryRun:
     error: BaseException | None = None
     output: Any = None
     progress: int = 0  # tensor operations that succeeded
@@ -23,7 +23,7 @@ class Trial:
     rows: dict[int | str, int] = field(default_factory=dict)
 
 
-class StandIn:
+class DryRunner:
     """Real tensors, where they fit: most operations on `meta` ones import the compiler, which takes seconds."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -31,21 +31,21 @@ class StandIn:
         self._copy: Callable[..., Any] | None = None
         self._on_meta = False
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trial:
-        trial = Trial()
-        with unnoticed(), warnings.catch_warnings(), _without_grad(self._model):
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DryRun:
+        run = DryRun()
+        with isolated(), warnings.catch_warnings(), _without_grad(self._model):
             warnings.simplefilter("ignore")
             try:
                 model = self._copy = self._copy if self._copy is not None else self._copied()
                 args, kwargs = map_tensors((args, kwargs), lambda t: t.to("meta") if self._on_meta else t.clone())
-                with _Watcher(trial, [*enumerate(args), *kwargs.items()]):
-                    trial.output = model(*args, **kwargs)
+                with _OpObserver(run, [*enumerate(args), *kwargs.items()]):
+                    run.output = model(*args, **kwargs)
             except (Exception, SystemExit) as error:  # noqa: BLE001 - the failure is the trial's result
-                trial.error = error
+                run.error = error
         # A lazy layer has now fixed its size to this input, which may be the wrong one.
         if isinstance(self._model, nn.Module) and any(map(nn.parameter.is_lazy, self._model.parameters())):
             self._copy = None
-        return trial
+        return run
 
     def _copied(self) -> Callable[..., Any]:
         model = self._model
@@ -72,12 +72,12 @@ def _without_grad(model: object) -> contextlib.AbstractContextManager[Any]:
     return torch.no_grad() if isinstance(model, nn.Module) and bytes_of(model) > 2**25 else contextlib.nullcontext()
 
 
-class _Watcher(TorchFunctionMode):
+class _OpObserver(TorchFunctionMode):
     """Counts operations, and follows integer inputs through views and casts to an embedding."""
 
-    def __init__(self, trial: Trial, inputs: list[tuple[int | str, Any]]) -> None:
+    def __init__(self, run: DryRun, inputs: list[tuple[int | str, Any]]) -> None:
         super().__init__()
-        self._trial = trial
+        self._run = run
         # Each tensor is held beside its key so that its id is not reused.
         self._origins = {id(value): (key, value) for key, value in inputs if _is_integer(value)}
 
@@ -85,10 +85,10 @@ class _Watcher(TorchFunctionMode):
         origin = self._origins.get(id(args[0])) if args else None
         if origin and func in (nn.functional.embedding, nn.functional.embedding_bag):
             rows = len(args[1])
-            self._trial.rows[origin[0]] = min(rows, self._trial.rows.get(origin[0], rows))
+            self._run.rows[origin[0]] = min(rows, self._run.rows.get(origin[0], rows))
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor | tuple):
-            self._trial.progress += 1
+            self._run.progress += 1
         if origin and _is_integer(result):
             self._origins[id(result)] = origin[0], result
         return result

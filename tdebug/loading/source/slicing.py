@@ -6,17 +6,17 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from tdebug.loading import syntax
-from tdebug.loading.syntax import DEFINITIONS, FUNCTIONS, IMPORTS, LOOPS, calls, last_name, root_name
+from tdebug.loading.source import syntax
+from tdebug.loading.source.syntax import DEFINITIONS, FUNCTIONS, IMPORTS, LOOPS, calls, last_name, root_name
 
-_SETS_THE_STAGE = re.compile(r"seed|^set_default_|^set_float32|^use_deterministic|^register", re.IGNORECASE)
+_GLOBAL_SETUP = re.compile(r"seed|^set_default_|^set_float32|^use_deterministic|^register", re.IGNORECASE)
 _CHANGES_ITS_ARGUMENT = re.compile(r"init|load|restore|freeze|patch|replace|prune|_norm$|^setattr$|[^_]_$")
 _ONLY_USES = re.compile(r"fit|predict|generate|sample|save|export|evaluate|test|forward|run|download|show|plot|print")
 _TRAINS = re.compile(r"(.*\.)?(backward|fit)|.*(opt|scaler).*\.step|.*trainer.*\.train|train(_model|_loop)?", re.I)
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     """A statement that runs or is skipped as a whole, with the `if` and `with` headers around it."""
 
     node: ast.stmt
@@ -24,8 +24,8 @@ class Step:
     guards: tuple[ast.AST, ...] = ()
 
 
-def steps_of(statements: Iterable[ast.stmt]) -> list[Step]:
-    def inside(node: ast.stmt, top: ast.stmt, guards: tuple[ast.AST, ...]) -> Iterator[Step]:
+def statements_of(statements: Iterable[ast.stmt]) -> list[Statement]:
+    def inside(node: ast.stmt, top: ast.stmt, guards: tuple[ast.AST, ...]) -> Iterator[Statement]:
         if isinstance(node, ast.If):
             children, guards = node.body + node.orelse, (*guards, node.test)
         elif isinstance(node, ast.With):
@@ -33,7 +33,7 @@ def steps_of(statements: Iterable[ast.stmt]) -> list[Step]:
         elif isinstance(node, ast.Try) and any(isinstance(inner, LOOPS) for inner in syntax.walk_scope(node)):
             children = node.body  # the `except KeyboardInterrupt` around a training loop
         else:
-            yield Step(node, top, guards)
+            yield Statement(node, top, guards)
             return
         for child in children:
             yield from inside(child, top, guards)
@@ -64,9 +64,9 @@ class Slicer:
             member.name: member for node in classes for member in node.body if isinstance(member, FUNCTIONS)
         }
 
-    def declarations(self, steps: list[Step]) -> set[Step]:
+    def declarations(self, steps: list[Statement]) -> set[Statement]:
         """Imports, functions, classes and constants, with whatever it takes to define them."""
-        chosen: set[Step] = set()
+        chosen: set[Statement] = set()
         computed: set[str] = set()
         for step in steps:
             parts = (step.node, *step.guards)
@@ -77,20 +77,20 @@ class Slicer:
                 computed |= self._binds(step.node) | (self._changes(step.node) - self._imported)
         return self.needed(steps, set(), chosen)
 
-    def stage_setting(self, steps: list[Step]) -> set[Step]:
+    def global_setup(self, steps: list[Statement]) -> set[Statement]:
         """Seeding and the like, which no name leads to."""
         return {
             step
             for step in steps
             if isinstance(step.node, ast.Expr)
             and isinstance(step.node.value, ast.Call)
-            and _SETS_THE_STAGE.search(last_name(step.node.value.func))
+            and _GLOBAL_SETUP.search(last_name(step.node.value.func))
             and not self.trains(step.node)
         }
 
     def needed(
-        self, steps: list[Step], wanted: set[str], forced: Collection[Step] = (), given: Collection[str] = ()
-    ) -> set[Step]:
+        self, steps: list[Statement], wanted: set[str], forced: Collection[Statement] = (), given: Collection[str] = ()
+    ) -> set[Statement]:
         """The forced steps, and those that give the wanted names their final values. Training is never needed."""
         changes = self._changes_before_training(steps)
         relevant = set(wanted)
@@ -121,14 +121,14 @@ class Slicer:
                 seen |= {callee}
         return False
 
-    def _reads_at_once(self, step: Step) -> set[str]:
+    def _reads_at_once(self, step: Statement) -> set[str]:
         if isinstance(step.node, DEFINITIONS):
             return syntax.reads(step.node, deferred=False) | syntax.reach(step.guards, self.definitions)
         return syntax.reach((step.node, *step.guards), self.definitions)
 
-    def _changes_before_training(self, steps: list[Step]) -> dict[Step, set[str]]:
+    def _changes_before_training(self, steps: list[Statement]) -> dict[Statement, set[str]]:
         """For each step that does not train, what it changes. A reload of the best epoch needs the training."""
-        changes: dict[Step, set[str]] = {}
+        changes: dict[Statement, set[str]] = {}
         trained: set[str] = set()
         for step in steps:
             if self.trains(step.node):

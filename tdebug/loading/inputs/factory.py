@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdebug.loading import specs, values
+from tdebug.loading import expressions
 from tdebug.loading.errors import user_code
-from tdebug.loading.hints import layers_of
-from tdebug.loading.memory import require_room, unnoticed
-from tdebug.loading.specs import TensorSpec
+from tdebug.loading.inputs import specs
+from tdebug.loading.inputs.candidates import layers_of
+from tdebug.loading.inputs.dry_run import DryRunner, map_tensors
+from tdebug.loading.inputs.specs import TensorSpec
+from tdebug.loading.memory import isolated, require_room
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, read_tensors
-from tdebug.loading.trials import StandIn, map_tensors
 from tdebug.protocol.options import Refusal
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -40,7 +41,7 @@ class Inputs:
         return cls(list(example) if isinstance(example, tuple | list) else [example])
 
 
-class InputMaker:
+class InputFactory:
     def __init__(
         self,
         model: Callable[..., Any],
@@ -51,9 +52,9 @@ class InputMaker:
         notes: list[str],
     ) -> None:
         self.model = model
-        self.stand_in = StandIn(model)
+        self.dry_runner = DryRunner(model)
         self.notes = notes
-        self._names = values.with_torch(namespace, model=model)
+        self._names = expressions.with_torch(namespace, model=model)
         self._seed = seed
         self._expression_seeds = itertools.count(seed + 1)  # so that two `py:torch.randn(3)` differ
         self._dtype = dtype
@@ -65,7 +66,7 @@ class InputMaker:
     def parse(self, texts: list[str]) -> Inputs:
         inputs = Inputs()
         for text in texts:
-            name, spec = (None, text) if os.path.isfile(text) else values.split_name(text)
+            name, spec = (None, text) if os.path.isfile(text) else expressions.split_name(text)
             value = self.value(spec, named=name is not None)
             if name is not None:
                 inputs.kwargs[name] = value
@@ -80,13 +81,13 @@ class InputMaker:
     def value(self, text: str, *, named: bool) -> Any:
         """A whole number is a scalar if it is named or 0, and otherwise the shape of a vector."""
         if text.startswith("py:"):
-            with user_code(f"-i {text}"), unnoticed():
+            with user_code(f"-i {text}"), isolated():
                 torch.default_generator.manual_seed(next(self._expression_seeds))
                 return self.placed(eval(text[3:].strip(), self._names))
         if file := _FILE.fullmatch(text):
             return self._read(file[1], file[2].lower(), file[3])
         if _SCALAR.fullmatch(text) and (named or not text.isdecimal() or text == "0"):
-            return values.evaluate(text, {}) if text[0] not in "'\"" else ast.literal_eval(text)
+            return expressions.evaluate(text, {}) if text[0] not in "'\"" else ast.literal_eval(text)
         spec = specs.parse_spec(text)
         require_room(f"The input {text}", specs.size_in_bytes(spec), "Give a smaller shape.")
         return spec
@@ -117,7 +118,7 @@ class InputMaker:
         items: dict[int | str, Any] = dict([*enumerate(inputs.args), *inputs.kwargs.items()])
         unbounded = [key for key, value in items.items() if isinstance(value, TensorSpec) and value.needs_bounds]
         tables = [layer.width for layer in layers_of(self.model) if layer.kind == "embedding"] if unbounded else []
-        rows = self.stand_in.run(*self.draft(inputs)).rows if len(tables) > 1 or (tables and unbounded[1:]) else {}
+        rows = self.dry_runner.run(*self.draft(inputs)).rows if len(tables) > 1 or (tables and unbounded[1:]) else {}
         for key in unbounded:
             is_mask = "mask" in str(key) and key not in rows
             bound = rows.get(key, 2 if is_mask else min(tables, default=_DEFAULT_BOUND))
@@ -132,7 +133,7 @@ class InputMaker:
             if rest is not None:
                 raise Refusal(f"Cannot read the input {name}:{rest}: only an image takes a shape.")
             return self.placed(map_tensors(read_tensors(name), lambda tensor: self._narrowed(tensor, name)))
-        from tdebug.loading.images import read_image  # Pillow takes a while to import
+        from tdebug.loading.inputs.images import read_image  # Pillow takes a while to import
 
         spec = specs.parse_spec(rest) if rest else None
         if spec:

@@ -11,36 +11,43 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.loading import asking, syntax, values
-from tdebug.loading.constructing import Constructor, is_config_name, parameters_of, required_of, takes_any_keyword
+from tdebug.loading import expressions, questions
+from tdebug.loading.building.constructor import (
+    Constructor,
+    is_config_name,
+    parameters_of,
+    required_of,
+    takes_any_keyword,
+)
+from tdebug.loading.building.discovery import ConstructorCall, ModelDiscovery, is_builder, resolve
 from tdebug.loading.errors import MissingArguments, Unavailable, describe, did_you_mean, headline, some
-from tdebug.loading.finding import Site, Survey, is_builder, resolve
-from tdebug.loading.placeholders import reason_of
-from tdebug.loading.script import Scope, Script
+from tdebug.loading.source import syntax
+from tdebug.loading.source.model_file import CodeBlock, ModelFile
+from tdebug.loading.source.placeholders import reason_of
 from tdebug.protocol.options import LoadOptions, Refusal
 
 _CONSTRUCT = "__tdebug_construct__"
 
 
 @dataclass
-class Built:
+class BuiltModel:
     model: Any
     line: int = 0  # of the statement that built it
     # The file's own calls of the model, each with the statements that come before it.
-    uses: list[tuple[Scope, ast.Call]] = field(default_factory=list)
+    uses: list[tuple[CodeBlock, ast.Call]] = field(default_factory=list)
     is_main: bool = True  # the one that the file's example_inputs are for
 
 
-class Builder:
-    def __init__(self, script: Script, file: str, options: LoadOptions) -> None:
-        self._script = script
+class ModelBuilder:
+    def __init__(self, model_file: ModelFile, file: str, options: LoadOptions) -> None:
+        self._model_file = model_file
         self._file = file  # as typed, for the commands that are offered
         self._options = options
-        self._arguments = values.pairs("-a", options.arguments)
-        self._constructor = Constructor(self._arguments, script.namespace)
-        self._survey = Survey(script)
+        self._arguments = expressions.pairs("-a", options.arguments)
+        self._constructor = Constructor(self._arguments, model_file.namespace)
+        self._discovery = ModelDiscovery(model_file)
 
-    def build(self, name: str) -> Built:
+    def build(self, name: str) -> BuiltModel:
         """Try each way of building the named model (or the file's main one) until one works."""
         name = name or self._main_name()
         errors: list[BaseException] = []
@@ -51,47 +58,47 @@ class Builder:
                 if errors and isinstance(errors[0], NameError | Unavailable) and _raised_in_constructor(errors[0]):
                     break  # other arguments would not help
                 detail = f"The file's own way failed: {describe(self._cause(errors[0]))}" if errors else ""
-                raise asking.for_arguments(missing, self._script.source, self._options, detail) from None
+                raise questions.for_arguments(missing, self._model_file.source, self._options, detail) from None
             except Refusal:
                 raise
             except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's code; reported below or as a note
                 errors.append(error)
                 continue
             if errors:
-                self._script.notes.append(
+                self._model_file.notes.append(
                     f"The file's own way of building it failed: {headline(self._cause(errors[0]))}"
                 )
-            mains = self._survey.candidates()
-            built.is_main = name in mains or any(self._script.namespace.get(main) is built.model for main in mains)
+            mains = self._discovery.candidates()
+            built.is_main = name in mains or any(self._model_file.namespace.get(main) is built.model for main in mains)
             return built
         raise self._failure(name, errors[0]) from errors[0]
 
     def _cause(self, error: BaseException) -> BaseException:
         """For a name that has no value, the failure of the statement that should have given it one."""
-        for statement, earlier in reversed(self._script.failures):
+        for statement, earlier in reversed(self._model_file.failures):
             if isinstance(error, NameError) and error.name in syntax.binds(statement):
                 error = earlier
         return error
 
     def _main_name(self) -> str:
-        names = self._survey.candidates()
+        names = self._discovery.candidates()
         if len(names) > 1:
             prompt = f"{self._file} has several models: {some(names, 20)}."
-            raise asking.choose(prompt, self._file, names, self._options)
+            raise questions.choose(prompt, self._file, names, self._options)
         if not names:
-            failures = "".join(f"\n{describe(error)}" for _, error in self._script.failures[:1])
+            failures = "".join(f"\n{describe(error)}" for _, error in self._model_file.failures[:1])
             raise Refusal(f"Found no nn.Module and no function of tensors in {self._file}.{failures}")
         return names[0]
 
-    def _recipes(self, name: str) -> Iterator[Callable[[], Built]]:
-        script, survey = self._script, self._survey
-        code = values.parse_code(name)
+    def _recipes(self, name: str) -> Iterator[Callable[[], BuiltModel]]:
+        model_file, discovery = self._model_file, self._discovery
+        code = expressions.parse_code(name)
         if len(code) != 1 or not isinstance(code[0], ast.Expr):
             raise Refusal(f"Cannot read {name!r}: after the colon comes a name or a Python expression.")
         node = code[0].value
-        value = resolve(node, script.namespace)
-        scope = survey.variable_scope(name) if isinstance(node, ast.Name) and not is_builder(value) else None
-        if scope and (value is None or scope is script.top):
+        value = resolve(node, model_file.namespace)
+        scope = discovery.variable_scope(name) if isinstance(node, ast.Name) and not is_builder(value) else None
+        if scope and (value is None or scope is model_file.top):
             yield from self._variable_recipes(scope, name)
             return
         if is_builder(value) or (inspect.isfunction(value) and (self._arguments or not parameters_of(value))):
@@ -101,19 +108,19 @@ class Builder:
             raise self._unknown(name)
         yield partial(self._from_expression, node)
 
-    def _variable_recipes(self, scope: Scope, name: str) -> Iterator[Callable[[], Built]]:
-        sites = [site for site in self._survey.sites if site.scope is scope and site.variable == name]
+    def _variable_recipes(self, scope: CodeBlock, name: str) -> Iterator[Callable[[], BuiltModel]]:
+        sites = [site for site in self._discovery.sites if site.scope is scope and site.variable == name]
         if self._arguments and not sites:
             raise Refusal(f"-a has no constructor call to change: {name} is not built by one. Try --define.")
         for site in sites:
             self._amend(site.call, site.builder)
         yield partial(self._from_variable, scope, name, sites[-1].call.lineno if sites else 0)
-        if len({site.builder for site in sites}) == 1 and not self._script.has_example:
+        if len({site.builder for site in sites}) == 1 and not self._model_file.has_example:
             yield partial(self._from_defaults, sites[0].builder, _callee(sites[0].call))
 
-    def _builder_recipes(self, builder: Any, node: ast.expr) -> Iterator[Callable[[], Built]]:
+    def _builder_recipes(self, builder: Any, node: ast.expr) -> Iterator[Callable[[], BuiltModel]]:
         """The file's own calls (directly, or through a factory), then a factory with no arguments, then defaults."""
-        sites = self._survey.sites
+        sites = self._discovery.sites
         direct = [site for site in sites if site.builder is builder]
         factories = {site.scope.function for site in direct if self._is_factory(site.scope.function)}
         own = [site for site in direct if site.scope.function not in factories]
@@ -127,77 +134,79 @@ class Builder:
             inner.sort(key=lambda site: all(site.scope.function != syntax.last_name(s.call.func) for s in own))
         usable = [site for site in own + inner if self._accepts(site.builder)]
         yield from (partial(self._from_site, site) for site in usable[:3])
-        bound = {name for step in self._script.top.own for name in syntax.binds(step.node)} - self._arguments.keys()
+        bound = {
+            name for statement in self._model_file.top.own for name in syntax.binds(statement.node)
+        } - self._arguments.keys()
         if configs := [name for name in required_of(builder) if name in bound and is_config_name(name)]:
             yield partial(self._from_defaults, builder, node, configs)
         yield partial(self._from_defaults, builder, node)
 
     def _is_factory(self, name: str) -> bool:
-        return is_builder(self._script.namespace.get(name))
+        return is_builder(self._model_file.namespace.get(name))
 
     def _required(self, name: str) -> list[str]:
-        return required_of(self._script.namespace[name])
+        return required_of(self._model_file.namespace[name])
 
     def _accepts(self, builder: Any) -> bool:
         return takes_any_keyword(builder) or all(n.partition(".")[0] in parameters_of(builder) for n in self._arguments)
 
-    def _from_site(self, site: Site) -> Built:
+    def _from_site(self, site: ConstructorCall) -> BuiltModel:
         shown = textwrap.shorten(ast.unparse(site.call), 80, placeholder=" ...")
         self._amend(site.call, site.builder)
-        namesakes = [s for s in self._survey.sites if s.scope is site.scope and s.variable == site.variable]
-        if site.variable and len(namesakes) == 1 and not site.step.guards:
+        namesakes = [s for s in self._discovery.sites if s.scope is site.scope and s.variable == site.variable]
+        if site.variable and len(namesakes) == 1 and not site.statement.guards:
             built = self._from_variable(site.scope, site.variable, site.call.lineno)
         else:
-            names = self._script.prepare(site.scope.before(site.step), site.call)
+            names = self._model_file.prepare(site.scope.before(site.statement), site.call)
             uses = self._uses(site.scope, site.variable if len(namesakes) == 1 else None, site.call)
-            built = Built(self._script.build(site.call, names), site.call.lineno, uses)
-        if not self._script.has_example:
+            built = BuiltModel(self._model_file.build(site.call, names), site.call.lineno, uses)
+        if not self._model_file.has_example:
             changed = ", with your -a" if self._arguments else ""
-            self._script.notes.append(f"Built as on line {site.call.lineno}{changed}: {shown}")
+            self._model_file.notes.append(f"Built as on line {site.call.lineno}{changed}: {shown}")
         return built
 
-    def _from_variable(self, scope: Scope, name: str, line: int) -> Built:
-        names = self._script.prepare(scope, ast.Name(name, ast.Load()))
+    def _from_variable(self, scope: CodeBlock, name: str, line: int) -> BuiltModel:
+        names = self._model_file.prepare(scope, ast.Name(name, ast.Load()))
         if name not in names:
             raise next(
-                (e for s, e in self._script.failures if name in syntax.binds(s)),
+                (e for s, e in self._model_file.failures if name in syntax.binds(s)),
                 NameError(f"name {name!r} is not defined"),
             )
         if reason := reason_of(names[name]):
             raise Unavailable(reason)
-        assignments = [step.node.lineno for step in scope.own if name in syntax.binds(step.node)]
-        return Built(names[name], line or assignments[0], self._uses(scope, name))
+        assignments = [statement.node.lineno for statement in scope.own if name in syntax.binds(statement.node)]
+        return BuiltModel(names[name], line or assignments[0], self._uses(scope, name))
 
-    def _from_defaults(self, builder: Any, node: ast.expr, own: Sequence[str] = ()) -> Built:
+    def _from_defaults(self, builder: Any, node: ast.expr, own: Sequence[str] = ()) -> BuiltModel:
         """`own` are the file's globals to pass for the parameters of the same names."""
-        self._script.namespace[_CONSTRUCT] = self._constructor
+        self._model_file.namespace[_CONSTRUCT] = self._constructor
         keywords = [ast.keyword(name, ast.Name(name, ast.Load())) for name in own]
         call = ast.Call(ast.Name(_CONSTRUCT, ast.Load()), [node], keywords)
-        names = self._script.prepare(self._script.top, call)
-        model = self._script.build(call, names, typed=True)
+        names = self._model_file.prepare(self._model_file.top, call)
+        model = self._model_file.build(call, names, typed=True)
         if parameters_of(builder):
             configs = "".join(f" and {name}()" for name in dict.fromkeys(self._constructor.configs))
             configs += "".join(f" and the file's {name}" for name in own)
             given = "your -a, its defaults" if self._arguments else "its defaults"
             if configs or not self._arguments:
-                self._script.notes.append(f"Built {ast.unparse(node)} with {given}{configs}.")
-        return Built(model, getattr(getattr(builder, "__code__", None), "co_firstlineno", 0))
+                self._model_file.notes.append(f"Built {ast.unparse(node)} with {given}{configs}.")
+        return BuiltModel(model, getattr(getattr(builder, "__code__", None), "co_firstlineno", 0))
 
-    def _from_expression(self, node: ast.expr) -> Built:
+    def _from_expression(self, node: ast.expr) -> BuiltModel:
         if self._arguments and not isinstance(node, ast.Call):
             raise Refusal(f"-a is for a class or a factory, and {ast.unparse(node)} is neither. Inputs take -i.")
         if isinstance(node, ast.Call):
-            self._amend(node, resolve(node.func, self._script.namespace))
-        names = self._script.prepare(self._script.top, node)
-        model = self._script.build(node, values.with_torch(names), typed=True)
-        uses = [use for scope in self._survey.scopes for use in self._uses(scope, ast.unparse(node))]
-        return Built(model, uses=[] if isinstance(model, nn.Module) else uses)
+            self._amend(node, resolve(node.func, self._model_file.namespace))
+        names = self._model_file.prepare(self._model_file.top, node)
+        model = self._model_file.build(node, expressions.with_torch(names), typed=True)
+        uses = [use for scope in self._discovery.scopes for use in self._uses(scope, ast.unparse(node))]
+        return BuiltModel(model, uses=[] if isinstance(model, nn.Module) else uses)
 
     def _amend(self, call: ast.Call, builder: Any) -> None:
         """Route the call through the constructor, dropping what -a replaces so that it need not be computed."""
         if not self._arguments or syntax.last_name(call.func) == _CONSTRUCT:
             return
-        self._script.namespace[_CONSTRUCT] = self._constructor
+        self._model_file.namespace[_CONSTRUCT] = self._constructor
         names = list(parameters_of(builder)) if callable(builder) else []
         replaced = [index for index, name in enumerate(names[: len(call.args)]) if name in self._arguments]
         if replaced and len(call.args) <= len(names) and not any(isinstance(a, ast.Starred) for a in call.args):
@@ -207,34 +216,36 @@ class Builder:
         call.args.insert(0, call.func)
         call.func = ast.copy_location(ast.Name(_CONSTRUCT, ast.Load()), call)
 
-    def _uses(self, scope: Scope, name: str | None, made: ast.Call | None = None) -> list[tuple[Scope, ast.Call]]:
+    def _uses(
+        self, scope: CodeBlock, name: str | None, made: ast.Call | None = None
+    ) -> list[tuple[CodeBlock, ast.Call]]:
         return [
-            (scope.before(step), call)
-            for step in scope.own
-            if not isinstance(step.node, syntax.LOOPS)
-            for call in syntax.calls(step.node)
+            (scope.before(statement), call)
+            for statement in scope.own
+            if not isinstance(statement.node, syntax.LOOPS)
+            for call in syntax.calls(statement.node)
             if call.func is made or (name and ast.unparse(call.func) in (name, f"{name}.forward"))
         ]
 
     def _unknown(self, name: str) -> Refusal:
-        if reason := self._script.explain(name):
+        if reason := self._model_file.explain(name):
             return Refusal(f"{name} could not be defined: {reason}")
-        models = self._survey.candidates()
-        known = [*self._script.slicer.definitions, *models]
+        models = self._discovery.candidates()
+        known = [*self._model_file.slicer.definitions, *models]
         prompt = f"{self._file} has nothing called {name}.{did_you_mean(name, known)}"
-        return asking.choose(prompt, self._file, models, self._options) if models else Refusal(prompt)
+        return questions.choose(prompt, self._file, models, self._options) if models else Refusal(prompt)
 
     def _failure(self, name: str, error: BaseException) -> Refusal:
         message = f"Building {name} failed: {describe(self._cause(error))}"
         if isinstance(error, NameError) and error.name:
-            if error.name in syntax.binds(self._script.source.tree) or self._survey.variable_scope(error.name):
-                return asking.for_global(error.name, self._script.source, self._options, message)
-            stars = [e for s, e in self._script.failures if isinstance(s, ast.ImportFrom) and not syntax.binds(s)]
+            if error.name in syntax.binds(self._model_file.source.tree) or self._discovery.variable_scope(error.name):
+                return questions.for_global(error.name, self._model_file.source, self._options, message)
+            stars = [e for s, e in self._model_file.failures if isinstance(s, ast.ImportFrom) and not syntax.binds(s)]
             message += f"\nIt may come from this import: {describe(stars[0])}" if stars else ""
         elif "Placeholder" in str(error):
-            message += "".join(f"\n{reason}" for reason in self._script.unavailable(self._script.source.tree))
+            message += "".join(f"\n{reason}" for reason in self._model_file.unavailable(self._model_file.source.tree))
         elif self._constructor.unset and not isinstance(error, ImportError):
-            return asking.for_unset_fields(name, self._constructor.unset, self._options, message)
+            return questions.for_unset_fields(name, self._constructor.unset, self._options, message)
         return Refusal(message)
 
 

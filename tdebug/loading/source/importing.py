@@ -16,12 +16,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from tdebug.loading import syntax, user_modules
+from tdebug.loading import user_modules
 from tdebug.loading.errors import describe
-from tdebug.loading.placeholders import Placeholder
+from tdebug.loading.source import syntax
+from tdebug.loading.source.placeholders import Placeholder
 
 
-class Source:
+class ParsedFile:
     """A parsed file, whose parts compile with their real file name and line numbers."""
 
     def __init__(self, path: Path) -> None:
@@ -68,12 +69,12 @@ class _StatementLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if self._run:
             return self._run(module)
-        source = Source(Path(self.path))
+        source = ParsedFile(Path(self.path))
         for statement in source.tree.body:
             source.execute(statement, vars(module))
 
 
-class _Finder(MetaPathFinder):
+class _ImportFinder(MetaPathFinder):
     """Finds the target under its chosen name, and the user's other modules while a plain import is running."""
 
     lenient = False
@@ -91,7 +92,7 @@ class _Finder(MetaPathFinder):
         return spec
 
 
-_finder = _Finder()
+_finder = _ImportFinder()
 _added_modules: set[str] = set()
 _added_folders: list[str] = []
 
@@ -134,7 +135,7 @@ def _nothing_required(notes: list[str]) -> Iterator[None]:
         argparse.ArgumentParser.parse_known_args = original  # type: ignore[method-assign]
 
 
-def package_root(source: Source) -> Path:
+def package_root(source: ParsedFile) -> Path:
     """The folder that holds the file's outermost package, or else the file."""
     levels = [node.level for node in ast.walk(source.tree) if isinstance(node, ast.ImportFrom)]
     root, depth = source.path.parent, 0
@@ -143,7 +144,7 @@ def package_root(source: Source) -> Path:
     return root
 
 
-def import_file(source: Source, run: Callable[[ModuleType], None]) -> None:
+def import_file(source: ParsedFile, run: Callable[[ModuleType], None]) -> None:
     """Import the file's packages, then have `run` fill the file's own module."""
     root = package_root(source)
     sys.path.insert(0, str(root))
@@ -179,7 +180,7 @@ def _import_package(name: str, folder: Path) -> None:
         spec.loader.exec_module(package)
 
 
-def _import_folders(source: Source) -> list[Path]:
+def _import_folders(source: ParsedFile) -> list[Path]:
     """The file's folder, those above it that hold something it imports, and the working directory."""
     imported = {alias.name for node in ast.walk(source.tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {n.module or "" for n in ast.walk(source.tree) if isinstance(n, ast.ImportFrom) and not n.level}

@@ -1,0 +1,1 @@
+"""Finds the model in a file, and builds it."""

@@ -1,0 +1,1 @@
+"""Reads a Python file, and runs only the statements that its model needs."""

@@ -1,0 +1,1 @@
+"""Loads checkpoints, and tells loaded weights from initialised ones."""
