@@ -3,8 +3,52 @@ import shutil
 import tempfile
 
 import pytest
+import torch
 
 from tests.support import Driver
+
+# `make test-gpu` sets this. Torch takes one accelerator in a process, so the stand-in is then left out.
+ACCELERATOR = os.environ.get("TDEBUG_TEST_DEVICE", "sim")
+if ACCELERATOR == "sim":
+    from tests import simdevice
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_device = getattr(item, "callspec", None) and item.callspec.params.get("device") == ACCELERATOR
+        if on_device or "accelerator" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def accelerator():
+    """The name of the accelerator: the stand-in, or under `make test-gpu` a real one."""
+    if ACCELERATOR != "sim":
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield ACCELERATOR
+        return
+    simdevice.reset()
+    yield ACCELERATOR
+    simdevice.reset()
+
+
+@pytest.fixture(params=["cpu", ACCELERATOR])
+def device(request):
+    """Runs a test on the CPU, and again on the accelerator."""
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("accelerator")
+
+
+@pytest.fixture
+def sim(accelerator):
+    """The stand-in's counters and switches."""
+    if accelerator != "sim":
+        pytest.skip("it needs the stand-in's counters and switches")
+    return simdevice
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from tdebug.protocol import requests as ask
 from tdebug.protocol import tensors, views
 from tdebug.protocol.options import Refusal
 from tdebug.recording.export import export
-from tdebug.tensors import picture, statistics, window
+from tdebug.tensors import histogram, picture, statistics, window
 
 if TYPE_CHECKING:
     from tdebug.agent.session import Session
@@ -221,9 +221,9 @@ def _with_stats(session: "Session", handle: int) -> tuple[Any, tensors.Stats]:
 def read_histogram(request: ask.ReadHistogram, session: "Session") -> tensors.Histogram:
     key = "histogram", request.handle, request.bins
     if key not in session.cache:
-        session.cache[key] = statistics.histogram(*_with_stats(session, request.handle), request.bins)
-    histogram: tensors.Histogram = session.cache[key]
-    return histogram
+        session.cache[key] = histogram.histogram(*_with_stats(session, request.handle), request.bins)
+    found: tensors.Histogram = session.cache[key]
+    return found
 
 
 @handles

@@ -9,12 +9,12 @@ from torch import nn
 
 from tdebug.agent.describe import link
 from tdebug.agent.scope import NAMES
-from tdebug.engine.places import is_users_file
 from tdebug.engine.stepping import file_line, is_file, matches
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Complete, ReadSource
 from tdebug.protocol.views import CallLink, SourceText
 from tdebug.recording.log import Call, ModuleInfo
+from tdebug.tensors.frames import is_model_file
 
 if TYPE_CHECKING:
     from tdebug.agent.session import Session
@@ -97,7 +97,7 @@ def source(session: "Session", request: ReadSource) -> SourceText:
         raise Refusal("no line of your own code is behind this call")
     lines = session.recording.source_lines(file)
     if not lines:
-        raise Refusal(f"the source of {file} is not available" + ("" if is_users_file(file) else " here"))
+        raise Refusal(f"the source of {file} is not available" + ("" if is_model_file(file) else " here"))
     first = max(1, line - request.around)
     return SourceText(file, line, first, [text[:500] for text in lines[first - 1 : line + request.around]])
 

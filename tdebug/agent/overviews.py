@@ -164,7 +164,7 @@ def gradient_flow(session: "Session", request: ReadGradients) -> GradientFlow:
     scalar = "a random gradient (a guess; see --loss)" if this.guessed else this.label
     return GradientFlow(
         scalar + ("" if this.done else ", so far"), _thin(activations), _thin(parameters), start, len(rows),
-        rows[start : start + min(request.count, ROW_LIMIT)],
+        rows[start : start + min(request.count, ROW_LIMIT)], this.guessed,
     )  # fmt: skip
 
 

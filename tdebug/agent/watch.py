@@ -24,7 +24,7 @@ from tdebug.recording.log import Call, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import internals
 from tdebug.tensors.internals import Quiet
-from tdebug.tensors.statistics import all_finite, joint_norm
+from tdebug.tensors.statistics import all_finite, norms_by_device
 
 if TYPE_CHECKING:
     from tdebug.agent.session import Session
@@ -105,7 +105,7 @@ class Watch:
         leaves = [*known.values(), *(leaf for key, (leaf, _) in recorder.graph.leaves.items() if key not in known)]
         with Quiet():
             gradients = _gradients(leaves)
-            norm = joint_norm(gradients)
+            norm = math.hypot(*norms_by_device(gradients))
             self._norms.add(engine.step, norm / (self._scale or 1.0))
             if math.isfinite(norm) or not self._on or all_finite(gradients):
                 return None
@@ -122,7 +122,7 @@ class Watch:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with Quiet():
             gradients = _gradients(parameters)
-            if math.isfinite(joint_norm(gradients)) or all_finite(gradients):
+            if math.isfinite(math.hypot(*norms_by_device(gradients))) or all_finite(gradients):
                 return None
             if self._suspect is None:
                 return self._report(self._after_backward(parameters, frame))

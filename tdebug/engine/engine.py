@@ -16,10 +16,10 @@ from tdebug.engine.control import Controller, Hit
 from tdebug.engine.core import Core, Settings
 from tdebug.engine.modules import ModuleHooks
 from tdebug.engine.ops import OpTracer
-from tdebug.engine.places import is_our_file, is_users_code, user_frame
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Event, Failure, Pass
 from tdebug.tensors import internals
+from tdebug.tensors.frames import is_model_code, is_tdebug_file, user_frame
 from tdebug.tensors.internals import Quiet
 
 
@@ -165,7 +165,7 @@ class Engine(Core):
         recording = self.recording
         self.state.blind, self.state.hidden, self.in_loss = False, 0, False
         frames = [
-            (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_code(frame.f_code)
+            (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_model_code(frame.f_code)
         ]
         frame, line = frames[-1] if frames else (None, None)
         failure = Failure(type=type(error).__name__, message=str(error), traceback=format_error(error), line=line)
@@ -212,7 +212,7 @@ class Engine(Core):
 def format_error(error: BaseException) -> str:
     """The traceback that a plain run would print."""
     report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not is_our_file(frame.filename)]
+    frames = [frame for frame in report.stack if not is_tdebug_file(frame.filename)]
     while frames and frames[0].filename.endswith(("runpy>", "runpy.py")):
         frames.pop(0)
     report.stack = traceback.StackSummary.from_list(frames)

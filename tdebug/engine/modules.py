@@ -15,13 +15,13 @@ from torch.compiler import is_compiling
 from tdebug.engine.control import Live
 from tdebug.engine.core import Core
 from tdebug.engine.names import Family
-from tdebug.engine.places import user_frame
 from tdebug.engine.recorder import autocasting
 from tdebug.engine.replay import Snapshot
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Call, Event, ModuleInfo
 from tdebug.recording.structure import freeze, tensors_in
 from tdebug.tensors import internals
+from tdebug.tensors.frames import user_frame
 from tdebug.tensors.internals import Quiet
 
 WATCHED_ONLY = "only watched: use --record, or a breakpoint, to record inside it"

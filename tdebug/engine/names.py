@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.engine.places import is_torchs_file
 from tdebug.engine.stepping import matches
 from tdebug.recording.log import ModuleInfo
 from tdebug.tensors import internals
+from tdebug.tensors.frames import is_torch_file
 
 
 class Family:
@@ -64,7 +64,7 @@ class Names:
             return family
         owner = module
         while frame is not None:  # A direct `model.forward(x)` fires no hook for `model`, but its frame has it.
-            if frame.f_code.co_varnames[:1] == ("self",) and not is_torchs_file(frame.f_code.co_filename):
+            if frame.f_code.co_varnames[:1] == ("self",) and not is_torch_file(frame.f_code.co_filename):
                 holder = frame.f_locals.get("self")
                 if isinstance(holder, nn.Module) and any(part is owner for part in holder.modules()):
                     owner = holder
@@ -92,7 +92,7 @@ def describe(module: nn.Module, path: str, root: str) -> ModuleInfo:
     own = "forward" in module.__dict__
     file, line, arguments = _definition(forward, False) if own else _class_definition(forward, True)
     classes = _classes(type(module))  # type: ignore[arg-type]
-    builtin = is_torchs_file(file)
+    builtin = is_torch_file(file)
     return ModuleInfo(
         path=path, root=root, classes=classes, builtin=builtin, callable=forward is not nn.Module.forward,
         arguments=arguments, file=file, line=line, settings=_settings(module),

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from tdebug.engine.control import Live
 from tdebug.engine.core import Core
-from tdebug.engine.places import is_plumbing, user_frame
 from tdebug.engine.recorder import written_by
 from tdebug.recording.log import Event
 from tdebug.recording.structure import freeze, tensors_in
 from tdebug.tensors import internals
+from tdebug.tensors.frames import is_distributed_file, user_frame
 from tdebug.tensors.internals import Quiet
 
 # These take numbers out of a tensor, so they are recorded though they return none.
@@ -84,7 +84,7 @@ class OpTracer(TorchFunctionMode):
             try:
                 with core.lock:
                     caller = internals.current_frame(1)
-                    if not is_plumbing(caller.f_code.co_filename) and self._wanted(name, args, kwargs):
+                    if not is_distributed_file(caller.f_code.co_filename) and self._wanted(name, args, kwargs):
                         live, written, starts_line = self._begin(name, func, args, kwargs, caller)
                         args, kwargs = live.args, live.kwargs
             except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.

@@ -173,6 +173,7 @@ class ReadPicture(Request[Picture]):
     channel: int | None = None
     rgb: bool = True
     only: list[int] = []  # Show just these channels, to match another picture.
+    half_blocks: bool = True  # Whether a cell shows two pixels, one above the other, or only one.
 
 
 class ReadGraph(Request[GraphRows]):

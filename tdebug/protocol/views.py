@@ -226,6 +226,7 @@ class GradientFlow(Struct):
     start: int
     total: int
     rows: list[GradientRow]
+    guessed: bool = False  # Backward began from a random gradient, as no loss was given.
 
 
 class CallLink(Struct, kw_only=True):

@@ -1,8 +1,10 @@
 """Every use of torch's private names, so that a new torch release has one file to check."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -24,6 +26,9 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
 is_tracing: Callable[[], bool] = _C._is_tracing
 is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+custom_backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
 active_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
 
 # Read through these, never by attribute: `spectral_norm`'s `.weight` changes its buffers when it is read.
@@ -101,6 +106,14 @@ def in_backward() -> bool:
 def local_shard(tensor: Tensor) -> Tensor | None:
     """A DTensor's own part. Any other read of one may start a collective."""
     return getattr(tensor, "_local_tensor", None)
+
+
+def wrapped_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensors inside a wrapper subclass that lists them, as DTensor and quantised weights do."""
+    if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -205,12 +218,21 @@ def lengthen_collective_timeouts(timeout: Any) -> None:
     if not torch.distributed.is_available():
         return
     c10d: Any = torch.distributed.distributed_c10d
-    original = c10d._new_process_group_helper
+    for name in ("_new_process_group_helper", "split_group"):
+        original = getattr(c10d, name)
+        patient = _with_argument(original, "timeout", timeout)
+        for module in (c10d, torch.distributed, torch.distributed.device_mesh):
+            if vars(module).get(name) is original:
+                setattr(module, name, patient)
 
-    def patient(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "timeout": timeout})
 
-    c10d._new_process_group_helper = patient
+def _with_argument(function: Callable[..., Any], name: str, value: Any) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        return function(**arguments | {name: value})
+
+    return call
 
 
 def output_shape(node: Any) -> tuple[int, ...] | None:
@@ -227,6 +249,7 @@ def hollow(subclass: type[Tensor], shape: list[int], dtype: torch.dtype) -> Tens
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no other tensor is a view of its storage."""
+    """Whether it is known that no other tensor is a view of its storage."""
     storage = tensor.untyped_storage()
-    return bool(_C._storage_Use_Count(storage._cdata) == 2)  # The tensor, and `storage` itself.
+    count = getattr(_C, "_storage_Use_Count", None)  # Before torch 2.8, only a CUDA build has it.
+    return count is not None and bool(count(storage._cdata) == 2)  # The tensor, and `storage` itself.

@@ -1,6 +1,7 @@
 """A tensor's layout, and a safe way to its elements, for every kind of tensor."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import DENSE_LIMIT, Layout
-from tdebug.tensors import internals
+from tdebug.tensors import devices, internals
 
 CHUNK = 1 << 18
+TRANSFER_CHUNK = 1 << 24  # Each transfer from a device waits for it.
 _ORDINARY = (Tensor, nn.Parameter)
 
 
@@ -25,15 +27,16 @@ def is_ordinary(tensor: Tensor) -> bool:
         (type(tensor) in _ORDINARY or not (internals.has_own_dispatch(tensor) or nn.parameter.is_lazy(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or internals.is_wrapped(tensor))
+        and internals.has_storage(tensor)
     )
 
 
 def ordinary_layout(tensor: Tensor) -> Layout:
     dtype = tensor.dtype
+    shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
     return Layout(
-        tuple(tensor.shape), _name(dtype), _name(tensor.device), tensor.stride(), int(tensor.storage_offset()),
-        dtype.itemsize, tensor.requires_grad,
-    )  # fmt: skip
+        shape, _name(dtype), _name(tensor.device), tensor.stride(), offset, dtype.itemsize, tensor.requires_grad
+    )
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -52,17 +55,15 @@ def layout_of(tensor: Tensor) -> Layout:
         shape = (tensor.size(0),)
     else:
         shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
-    strided = kind in ("meta", "quantized")
-    return Layout(
-        shape, _name(tensor.dtype), _name(tensor.device), tensor.stride() if strided else None,
-        int(tensor.storage_offset()) if strided else 0, tensor.dtype.itemsize, tensor.requires_grad, kind,
-    )  # fmt: skip
+    stride, offset = (tensor.stride(), int(tensor.storage_offset())) if kind in ("meta", "quantized") else (None, 0)
+    dtype = tensor.dtype
+    return Layout(shape, _name(dtype), _name(tensor.device), stride, offset, dtype.itemsize, tensor.requires_grad, kind)
 
 
 def _kind(tensor: Tensor) -> str:
     if nn.parameter.is_lazy(tensor):
         return "uninitialised"
-    if internals.is_wrapped(tensor):
+    if internals.is_wrapped(tensor) or internals.is_legacy_batched(tensor):
         return "torch.func wrapper"
     if tensor.is_nested:
         return "nested"
@@ -80,6 +81,8 @@ def elements(tensor: Tensor) -> tuple[Tensor, str]:
             raise Refusal(f"torch cannot convert packed {_name(tensor.dtype)} elements to numbers")
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise Refusal("its storage has been freed")
+        if not tensor.is_cpu:
+            devices.require_readable(tensor.device)
         return tensor.detach(), ""
     if (shard := internals.local_shard(tensor)) is not None:
         return elements(shard)[0], "this rank's shard only"
@@ -106,20 +109,50 @@ def elements(tensor: Tensor) -> tuple[Tensor, str]:
     )
 
 
+def dense_parts(tensors: list[Tensor]) -> list[Tensor]:
+    """Ordinary tensors that hold what this process has of these. A sparse one counts by its stored values."""
+    parts = []
+    for tensor in tensors:
+        if is_ordinary(tensor):
+            parts.append(tensor)
+        elif tensor.is_sparse:
+            parts.append(tensor.coalesce().values())
+        elif inner := internals.wrapped_tensors(tensor):
+            parts += dense_parts([part for part in inner if part.is_floating_point() or part.is_complex()])
+        else:
+            with suppress(Refusal):  # It has no elements, as a meta or fake tensor has none.
+                parts.append(elements(tensor)[0])
+    return parts
+
+
 def as_real(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Numbers that any reduction accepts; magnitudes, for a complex tensor."""
-    if tensor.device.type == "mps":  # It has no float64.
-        tensor = tensor.cpu()
+    """Numbers on the host that any reduction accepts; magnitudes, for a complex tensor."""
+    tensor = tensor.cpu()
     return (tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor).to(dtype)
 
 
-def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views that cover the tensor in index order, each small enough to convert."""
-    if tensor.numel() <= CHUNK:
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """The same elements, with the axes in the order that is quickest to read."""
+    return (
+        tensor
+        if tensor.is_contiguous()
+        else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    )
+
+
+def views(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views that cover the tensor in index order, each of at most `limit` elements."""
+    if tensor.numel() <= limit:
         if tensor.numel():
             yield tensor
     elif tensor.shape[0] == 1:
-        yield from chunks(tensor[0])
+        yield from views(tensor[0], limit)
     else:
-        for part in tensor.split(max(1, CHUNK // (tensor.numel() // tensor.shape[0]))):
-            yield from chunks(part)
+        for part in tensor.split(max(1, limit // (tensor.numel() // tensor.shape[0]))):
+            yield from views(part, limit)
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Pieces on the host that cover the tensor in index order, each small enough to convert."""
+    for piece in views(tensor, TRANSFER_CHUNK):
+        yield from views(piece.cpu(), CHUNK)

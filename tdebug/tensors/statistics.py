@@ -1,79 +1,115 @@
-"""Figures over a whole tensor, worked out in float64 a chunk at a time, on the tensor's own device."""
+"""Figures over a whole tensor, worked out a chunk at a time on the tensor's own device."""
 
 import math
 import threading
-from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.tensors import Histogram, Number, Stats
-from tdebug.tensors import internals
-from tdebug.tensors.layout import as_real, chunks, elements, is_ordinary
+from tdebug.protocol.tensors import Stats
+from tdebug.tensors import devices, internals
+from tdebug.tensors.layout import as_real, chunks, dense_parts, in_memory_order, views
 
+DEVICE_CHUNK = 1 << 20
+QUICK_CHUNK = 1 << 17  # Fits a core's cache, and is short enough for float32 sums to keep six digits.
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-COUNTED_VALUES = 12
-DISTINCT_LIMIT = 100_000
 _threads = threading.local()
 
 
+class _Part(NamedTuple):
+    """One chunk's figures. `spread` is the root of the summed squared deviations, which cannot overflow."""
+
+    finite: float
+    low: float
+    high: float
+    mean: float
+    spread: float
+    zeros: float
+    nan: float = 0
+    inf: float = 0
+
+
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The cheapest test for NaN and Inf, which both propagate. It does not wait for a GPU."""
+    """The cheapest test for NaN and Inf, which both propagate. It does not wait for a device."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    low, high = torch.aminmax(tensor if tensor.dtype in _REDUCIBLE else as_real(tensor))
-    return low, high
-
-
-def _local(tensors: list[Tensor]) -> list[Tensor]:
-    """Dense parts that this process holds. A sparse gradient counts by its stored values."""
-    parts = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors if not tensor.is_meta)
-    return [part if is_ordinary(part) else elements(part)[0] for part in parts]
+    if tensor.dtype in _REDUCIBLE:  # Unlike `aminmax`, these make no contiguous copy.
+        return tensor.amin(), tensor.amax()
+    ends = torch.stack([end for part in views(tensor, DEVICE_CHUNK) for end in _widened(part).aminmax()])
+    return ends.amin(), ends.amax()
 
 
 def all_finite(tensors: list[Tensor]) -> bool:
-    return all(math.isfinite(end) for tensor in _local(tensors) for end in extremes(tensor) or ())
+    ends = [end for part in dense_parts(tensors) for end in extremes(part) or ()]
+    return all(map(math.isfinite, devices.read_numbers(ends)))
 
 
-def joint_norm(tensors: list[Tensor]) -> float:
-    """The norm of all their elements together, with one wait for each device. It may overflow."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor in _local(tensors):
-        by_device.setdefault(tensor.device, []).append(tensor)
-    return math.hypot(*(float(torch.stack(internals.norms(group)).float().norm()) for group in by_device.values()))
+def norms_by_device(tensors: list[Tensor]) -> list[Tensor]:
+    """For each device, the norm of all these tensors' elements on it. It does not wait, and it may overflow."""
+    groups: dict[torch.device, list[Tensor]] = {}
+    for part in dense_parts(tensors):
+        groups.setdefault(part.device, []).append(part if part.itemsize > 1 else part.float())
+    return [torch.stack(internals.norms(group)).float().norm() for group in groups.values()]
 
 
 def summarize(tensor: Tensor, note: str = "") -> Stats:
-    stats = Stats(note=note or ("magnitudes" if tensor.is_complex() else ""))
-    if not tensor.is_contiguous():  # Order is nothing to these figures, and memory is quickest read in its own.
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    count, mean, spread = 0, 0.0, 0.0  # `spread` is the root of the summed squared deviations, which cannot overflow.
-    for chunk in chunks(tensor):
-        values, spare = _scratch(chunk)
-        exact = chunk.view(-1) if chunk.dtype == torch.float32 and chunk.is_contiguous() else values  # Half the bytes.
-        low: Number
-        high: Number
-        low, high = map(float, torch.aminmax(exact))
-        if not (math.isfinite(low) and math.isfinite(high)):
-            stats.nan += int(values.isnan().sum())
-            stats.inf += int(values.isinf().sum())
-            values = exact = values[values.isfinite()]
-            if not values.numel():
-                continue
-            low, high = map(float, torch.aminmax(values))
-        if chunk.dtype == torch.int64:  # Float64 rounds these above 2**53.
-            low, high = map(int, torch.aminmax(chunk))
-        elif chunk.dtype == torch.uint64:  # Torch cannot compare these, so they are shifted into int64.
-            low, high = (int(end) + 2**63 for end in torch.aminmax(chunk.view(torch.int64) ^ -(2**63)))
-        elif not (chunk.is_floating_point() or chunk.is_complex()):
-            low, high = int(low), int(high)
-        size = values.numel()
-        if low <= 0 <= high:  # A chunk is small enough for float32 to count exactly.
-            stats.zeros += size - int(torch.dot(signs := torch.sign(exact, out=spare.view(exact.dtype)[:size]), signs))
-        stats.min = low if stats.min is None else min(stats.min, low)
-        stats.max = high if stats.max is None else max(stats.max, high)
-        part_mean, part_spread = (float(low), 0.0) if low == high else _moments(values, max(-low, high))
+    """Exact to float64, or to float32 on a device that has no float64."""
+    try:
+        return start_summary(tensor, note)()
+    except RuntimeError as error:
+        if tensor.is_cpu or not devices.is_out_of_memory(error):
+            raise
+    return _summary(tensor, note, lambda: chunks(tensor))()  # The device has no room for scratch space.
+
+
+def start_summary(tensor: Tensor, note: str = "") -> Callable[[], Stats]:
+    """Queue the work on the tensor's device. For floats, only calling the result waits, and the tensor is not held."""
+    tensor = in_memory_order(tensor)
+    return _summary(tensor, note, lambda: chunks(tensor) if tensor.is_cpu else views(tensor, DEVICE_CHUNK))
+
+
+def quick_summary(tensor: Tensor, note: str = "") -> Stats:
+    """The same figures, for a tensor that nobody has asked about. Mean, std and norm are good to about six digits."""
+    tensor = in_memory_order(tensor)
+    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()) or tensor.is_neg():
+        return summarize(tensor, note)
+    return _merged(map(_quick_part, views(tensor.view(-1), QUICK_CHUNK)), note)
+
+
+def _summary(tensor: Tensor, note: str, pieces: Callable[[], Iterable[Tensor]]) -> Callable[[], Stats]:
+    if tensor.is_floating_point() or tensor.is_complex():
+        parts, note = _parts(pieces()), note or ("magnitudes" if tensor.is_complex() else "")
+        return lambda: _merged(parts(), note)
+    stats = _integer_summary(pieces, 2**63 if tensor.dtype == torch.uint64 else 0, note)
+    return lambda: stats
+
+
+def _parts(pieces: Iterable[Tensor]) -> Callable[[], list[_Part]]:
+    found = [_host_part(piece) if piece.is_cpu else _device_part(piece) for piece in pieces]
+    rows = [row for row in found if isinstance(row, Tensor)]
+    if not rows:
+        return lambda: [part for part in found if isinstance(part, _Part)]
+    table = torch.stack(rows)
+    return lambda: [_Part(*row)._replace(mean=row[3] * unit, spread=row[4] * unit) for *row, unit in table.tolist()]
+
+
+def _merged(parts: Iterable[_Part], note: str) -> Stats:
+    stats, count, mean, spread = Stats(note=note), 0, 0.0, 0.0
+    for part in parts:
+        stats.zeros, stats.nan, stats.inf = (
+            stats.zeros + int(part.zeros),
+            stats.nan + int(part.nan),
+            stats.inf + int(part.inf),
+        )
+        if not (size := int(part.finite)):
+            continue
+        stats.min = part.low if stats.min is None else min(stats.min, part.low)
+        stats.max = part.high if stats.max is None else max(stats.max, part.high)
+        part_mean, part_spread = (part.low, 0.0) if part.low == part.high else (part.mean, part.spread)
         total = count + size
         spread = math.hypot(spread, part_spread, (part_mean - mean) * math.sqrt(count * size / total))
         mean = part_mean if part_mean == mean else mean * (count / total) + part_mean * (size / total)
@@ -84,68 +120,94 @@ def summarize(tensor: Tensor, note: str = "") -> Stats:
     return stats
 
 
-def _scratch(chunk: Tensor) -> tuple[Tensor, Tensor]:
-    """The chunk in float64, and as much room again. Fresh memory would cost more than all the arithmetic."""
-    size = chunk.numel()
-    if not chunk.is_cpu or chunk.is_complex():
-        values = as_real(chunk).reshape(-1).clone()
-        return values, torch.empty_like(values)
-    room = getattr(_threads, "room", None)
-    if room is None or room.shape[1] < size:
-        with torch.inference_mode(False):
-            room = _threads.room = torch.empty(2, size, dtype=torch.float64, device="cpu")
-    return room[0, :size].view(chunk.shape).copy_(chunk).view(-1), room[1, :size]
+def _integer_summary(pieces: Callable[[], Iterable[Tensor]], bias: int, note: str) -> Stats:
+    """Torch cannot compare uint64, so its elements are lowered by `bias`, into int64."""
+
+    def signed() -> Iterable[Tensor]:
+        return (piece.view(torch.int64) ^ -bias if bias else piece.long() for piece in pieces())
+
+    rows = [torch.stack([*piece.aminmax(), (piece == -bias).sum()]) for piece in signed()]
+    if not rows:
+        return Stats(note=note)
+    lows, highs, zeros = torch.stack(rows).T.tolist()
+    low, high = min(lows), max(highs)
+    # Floats would round away the differences between large integers, so those are measured from their middle.
+    origin = (low + high + 1) // 2 if max(-low - bias, high + bias) > 2**24 else -bias
+    parts = _parts(piece - origin for piece in signed())()
+    stats, count = _merged(parts, note), sum(part.finite for part in parts)
+    assert stats.mean is not None
+    stats.min, stats.max, stats.zeros, stats.mean = low + bias, high + bias, sum(zeros), stats.mean + (origin + bias)
+    stats.norm = math.hypot((stats.std or 0.0) * math.sqrt(count - 1), stats.mean * math.sqrt(count))
+    return stats
 
 
-def _moments(values: Tensor, largest: float) -> tuple[float, float]:
-    """The mean, and the root of the summed squared deviations. It overwrites `values`."""
-    scale = 1.0 if 1e-100 < largest < 1e100 else largest
-    if scale != 1.0:
-        values /= scale
+def _widened(piece: Tensor) -> Tensor:
+    dtype = devices.widest_float(piece.device)
+    return (piece.to(dtype.to_complex()).abs() if piece.is_complex() else piece).to(dtype)
+
+
+def _device_part(piece: Tensor) -> Tensor:
+    """A `_Part` as one row, with no step that depends on a value. Its mean and spread are in units of a last column."""
+    values = _widened(piece)
+    finite = values.isfinite()
+    count, nan, zeros = finite.sum(), values.isnan().sum(), (values == 0).sum()
+    low, high = values.where(finite, math.inf).amin(), values.where(finite, -math.inf).amax()
+    unit = torch.maximum(-low, high).clamp(min=torch.finfo(values.dtype).tiny)
+    values = values.where(finite, 0.0).div_(unit)
+    mean = values.sum() / count
+    spread = values.sub_(mean).masked_fill_(~finite, 0.0).square_().sum().sqrt()
+    return torch.stack([count, low, high, mean, spread, zeros, nan, piece.numel() - count - nan, unit])
+
+
+def _host_part(piece: Tensor) -> _Part:
+    values, nan, inf = _scratch(piece), 0, 0
+    low, high = map(float, torch.aminmax(values))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        nan, inf = int(values.isnan().sum()), int(values.isinf().sum())
+        values = values[values.isfinite()]
+        if not values.numel():
+            return _Part(0, 0, 0, 0, 0, 0, nan, inf)
+        low, high = map(float, torch.aminmax(values))
+    zeros = _zeros(values) if low <= 0 <= high else 0
+    unit = largest if not 1e-100 < (largest := max(-low, high)) < 1e100 and largest else 1.0
+    if unit != 1.0:
+        values /= unit
     total, squares = float(values.sum()), float(torch.dot(values, values))
     mean = total / values.numel()
     if total * mean < squares / 2:
         squares -= total * mean
     else:  # That subtraction would cancel, so centre the values first.
         squares = float(torch.dot(values.sub_(mean), values))
-    return mean * scale, math.sqrt(squares) * scale
+    return _Part(values.numel(), low, high, mean * unit, math.sqrt(squares) * unit, zeros, nan, inf)
 
 
-def histogram(tensor: Tensor, stats: Stats, bins: int) -> Histogram:
-    if stats.min is None or stats.max is None:
-        raise Refusal("it has no finite elements")
-    low, high = float(stats.min), float(stats.max)
-    if not (tensor.is_floating_point() or tensor.is_complex()) and (counted := _value_counts(tensor)):
-        common = sorted(counted.most_common(COUNTED_VALUES))
-        counts = [count for _, count in common]
-        return Histogram(low, high, counts, [value for value, _ in common], tensor.numel() - sum(counts))
-    result = Histogram(low, high, [])
-    if tensor.is_floating_point() and tensor.dtype.itemsize <= 2:
-        result.limits = torch.finfo(tensor.dtype).tiny, torch.finfo(tensor.dtype).max
-    bins = max(1, min(bins, 1000)) if high > low else 1
-    totals = torch.zeros(bins, dtype=torch.int64)
-    scale = max(-low, high) or 1.0
-    for chunk in chunks(tensor):
-        values = as_real(chunk).reshape(-1)
-        if not stats.finite:
-            values = values[values.isfinite()]
-        places = (values / scale - low / scale) * (bins / ((high / scale - low / scale) or 1.0))
-        totals += torch.bincount(places.long().clamp_(0, bins - 1), minlength=bins).cpu()
-        if result.limits and (sizes := values[values != 0].abs()).numel():
-            result.subnormal += int((sizes < result.limits[0]).sum())
-            result.smallest = min(float(sizes.min()), result.smallest or math.inf)
-    result.counts = totals.tolist()
-    return result
+def _quick_part(piece: Tensor) -> _Part:
+    low, high = float(piece.amin()), float(piece.amax())
+    if low == high and math.isfinite(low):
+        return _Part(piece.numel(), low, high, low, 0.0, 0 if low else piece.numel())
+    if 1e-15 < max(-low, high) < 1e15:  # Otherwise the squares would not fit float32.
+        total, squares = float(piece.sum()), float(torch.dot(piece, piece))
+        mean = total / piece.numel()
+        if total * mean < squares / 2:
+            zeros = _zeros(piece) if low <= 0 <= high else 0
+            return _Part(piece.numel(), low, high, mean, math.sqrt(squares - total * mean), zeros)
+    return _host_part(piece)
 
 
-def _value_counts(tensor: Tensor) -> Counter[int] | None:
-    counted: Counter[int] = Counter()
-    for chunk in chunks(tensor):
-        values, counts = torch.unique(chunk if chunk.dtype == torch.uint64 else chunk.long(), return_counts=True)
-        counted.update(dict(zip(values.tolist(), counts.tolist())))
-        if len(counted) > DISTINCT_LIMIT:
-            return None
-    return counted
+def _zeros(values: Tensor) -> int:
+    # NumPy counts several times faster than torch. `.numpy()` would make the user's tensor non-resizable.
+    return int(numpy.count_nonzero(numpy.from_dlpack(values) == 0))
+
+
+def _scratch(piece: Tensor) -> Tensor:
+    """The piece in float64, in memory that is used again: fresh memory would cost more than all the arithmetic."""
+    if piece.is_complex():
+        return as_real(piece).reshape(-1)
+    room = getattr(_threads, "room", None)
+    if room is None or room.numel() < piece.numel():
+        with torch.inference_mode(False):
+            room = _threads.room = torch.empty(piece.numel(), dtype=torch.float64, device="cpu")
+    return room[: piece.numel()].view(piece.shape).copy_(piece).view(-1)
 
 
 def locate(tensor: Tensor, stats: Stats, what: str) -> list[int]:

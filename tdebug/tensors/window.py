@@ -54,13 +54,14 @@ def window(
 def preview(tensor: Tensor) -> str:
     if tensor.dim() == 0:
         return write(_list(tensor.reshape(1, 1))[0][0])
-    first = tensor[tuple(slice(PREVIEWED) if tensor.shape[axis + 1 :].numel() < PREVIEWED else slice(1)
-                         for axis in range(tensor.dim()))]  # fmt: skip
+    lengths = [PREVIEWED if tensor.shape[axis + 1 :].numel() < PREVIEWED else 1 for axis in range(tensor.dim())]
+    first = tensor[tuple(map(slice, lengths))].cpu()
     shown = [write(element) for element in _list(first.reshape(1, -1)[:, :PREVIEWED])[0]]
-    return "[" + ", ".join(shown + ["..."] * (tensor.numel() > PREVIEWED)) + "]"
+    return "[" + ", ".join(shown) + (", ...]" if tensor.numel() > PREVIEWED else "]")
 
 
 def _list(part: Tensor) -> list[list[complex]]:
+    part = part.cpu()  # Before widening it, as MPS has no float64.
     if part.is_complex():
         return part.to(torch.complex128).resolve_conj().tolist()
-    return (part.cpu().double() if part.is_floating_point() else part).resolve_neg().tolist()
+    return (part.double() if part.is_floating_point() else part).resolve_neg().tolist()

@@ -1,12 +1,15 @@
 """Every figure against NumPy in float64."""
 
+import math
+import statistics as exact
+
 import numpy
 import pytest
 import torch
 from torch import nn
 
 from tdebug.protocol.options import Refusal
-from tdebug.tensors import layout, statistics, window
+from tdebug.tensors import devices, histogram, layout, statistics, window
 from tdebug.tensors.layout import elements, layout_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,6 +39,8 @@ VIEWS = {
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(layout, "CHUNK", 50)
+    monkeypatch.setattr(statistics, "DEVICE_CHUNK", 150)
+    monkeypatch.setattr(statistics, "QUICK_CHUNK", 70)
 
 
 def sample(dtype):
@@ -49,7 +54,7 @@ def as_numpy(tensor):
     return numpy.abs(tensor.to(torch.complex128).numpy()) if tensor.is_complex() else tensor.double().numpy()
 
 
-def assert_figures(stats, values):
+def assert_figures(stats, values, tolerance=1e-10):
     finite = values[numpy.isfinite(values)]
     assert (stats.nan, stats.inf, stats.zeros) == (
         numpy.isnan(values).sum(),
@@ -57,18 +62,21 @@ def assert_figures(stats, values):
         (values == 0).sum(),
     )
     wanted = finite.min(), finite.max(), finite.mean(), finite.std(ddof=1), numpy.linalg.norm(finite)
-    assert (stats.min, stats.max, stats.mean, stats.std, stats.norm) == pytest.approx(wanted, rel=1e-10)
+    assert (stats.min, stats.max, stats.mean, stats.std, stats.norm) == pytest.approx(wanted, rel=tolerance)
 
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_figures(dtype, view):
-    tensor = VIEWS[view](sample(dtype))
-    values, stats = as_numpy(tensor), statistics.summarize(tensor)
-    assert_figures(stats, values)
+def test_figures(dtype, view, device):
+    if device == "mps" and dtype in ("float64", "float8_e4m3fn", "float8_e5m2"):
+        pytest.skip("MPS has no such dtype")
+    tensor = VIEWS[view](sample(dtype).to(device))
+    values, stats = as_numpy(tensor.cpu()), statistics.summarize(tensor)
+    assert_figures(stats, values, 1e-5 if device == "mps" else 1e-10)
+    assert_figures(statistics.quick_summary(tensor), values, 1e-5)
     assert layout_of(tensor).contiguous == tensor.is_contiguous()
     assert statistics.locate(tensor, stats, "max") == list(numpy.unravel_index(values.argmax(), values.shape))
-    counted = statistics.histogram(tensor, stats, 7)
+    counted = histogram.histogram(tensor, stats, 7)
     assert sum(counted.counts) + counted.others == values.size
     if counted.values:
         assert counted.counts == [(values == value).sum() for value in counted.values]
@@ -77,13 +85,43 @@ def test_figures(dtype, view):
     assert len(window.window(tensor, [1, 1, 1], 2, 0, 3, 2).cells) == 3
 
 
-def test_nan_and_inf_are_counted_apart():
+def test_nan_and_inf_are_counted_apart(device):
     tensor = sample("float32")
     tensor[1, 2, 3], tensor[4, 0, :5], tensor[2] = torch.nan, -torch.inf, torch.inf
-    stats = statistics.summarize(tensor)
-    assert_figures(stats, as_numpy(tensor))
-    assert statistics.locate(tensor, stats, "nan") == [1, 2, 3]
-    assert statistics.summarize(torch.full((3,), torch.nan)).min is None
+    stats = statistics.summarize(tensor.to(device))
+    assert_figures(stats, as_numpy(tensor), 1e-5)
+    assert_figures(statistics.quick_summary(tensor), as_numpy(tensor), 1e-5)
+    assert statistics.locate(tensor.to(device), stats, "nan") == [1, 2, 3]
+    assert statistics.summarize(torch.full((3,), torch.nan, device=device)).min is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])
+def test_a_device_with_no_float64(accelerator, monkeypatch, dtype):
+    monkeypatch.setattr(devices, "widest_float", lambda device: torch.float32)
+    tensor = sample(dtype) + (2**30 if dtype == "int32" else 0)
+    assert_figures(statistics.summarize(tensor.to(accelerator)), as_numpy(tensor), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "waits"), [("float32", 1), ("int64", 2)])
+def test_the_waits_for_a_device_do_not_grow_with_the_tensor(sim, dtype, waits):
+    tensor = sample(dtype).repeat(10, 1, 1).to("sim")
+    statistics.summarize(tensor)
+    assert sim.reads.value == waits
+
+
+def test_a_full_device_is_read_from_the_host(sim):
+    tensor = sample("float32").to("sim")
+    sim.cap.value = sim.used.value
+    assert_figures(statistics.summarize(tensor), as_numpy(sample("float32")))
+
+
+@pytest.mark.parametrize(
+    "numbers", [[2**53 + 1, 2**53 + 3], [-(2**63), 2**63 - 1, 0], [-(2**62) - n for n in range(300)]]
+)
+def test_large_integers_keep_their_differences(numbers, device):
+    stats = statistics.summarize(torch.tensor(numbers, device=device))
+    assert (stats.min, stats.max, stats.zeros) == (min(numbers), max(numbers), numbers.count(0))
+    assert stats.std == pytest.approx(exact.stdev(numbers)) and stats.norm == pytest.approx(math.hypot(*numbers))
 
 
 def test_extreme_magnitudes():
@@ -91,13 +129,13 @@ def test_extreme_magnitudes():
     assert statistics.summarize(offset).std == pytest.approx(offset.numpy().std(ddof=1), rel=1e-6)
     huge = torch.tensor([1e308, -1e308, 0], dtype=torch.float64)
     stats = statistics.summarize(huge)
-    assert stats.std == pytest.approx(1e308) and statistics.histogram(huge, stats, 3).counts == [1, 1, 1]
+    assert stats.std == pytest.approx(1e308) and histogram.histogram(huge, stats, 3).counts == [1, 1, 1]
     assert statistics.summarize(torch.tensor([2**62 + 1, 0])).max == 2**62 + 1
 
 
 def test_half_precision_headroom():
     tensor = torch.tensor([0, 1e-6, 1e-3, 60000], dtype=torch.float16)
-    counted = statistics.histogram(tensor, statistics.summarize(tensor), 4)
+    counted = histogram.histogram(tensor, statistics.summarize(tensor), 4)
     assert (counted.subnormal, counted.limits) == (1, (2**-14, 65504))
 
 
@@ -143,4 +181,5 @@ def test_the_ends_of_uint64_are_exact():
     tensor = torch.from_numpy(numpy.array([2**63 + 7, 2**64 - 1, 2**63 + 5], dtype=numpy.uint64))
     stats = statistics.summarize(tensor)
     assert (stats.min, stats.max) == (2**63 + 5, 2**64 - 1)
+    assert statistics.summarize(tensor[::2]).std == pytest.approx(2**0.5)
     assert [statistics.locate(tensor, stats, end) for end in ("min", "max")] == [[2], [1]]

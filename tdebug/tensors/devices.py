@@ -1,0 +1,299 @@
+"""All that tdebug knows about accelerators: generators, autocast, graph capture, waiting, memory and errors.
+
+A backend is reached through its module, such as `torch.cuda` or `torch.mps`. Nothing here initialises one.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy
+import psutil
+import torch
+from torch import Tensor
+
+from tdebug.protocol.options import Refusal
+from tdebug.tensors import internals
+
+CAPTURING = "the device is capturing a graph, and reading it now would break the capture"
+IN_FLIGHT_BYTES = 1 << 28
+_BUILT_IN = ("cuda", "xpu", "mps", "mtia", "hpu")
+_UNWRITTEN = 0xA5  # Fills the end of a host buffer until the device writes to it.
+
+_failures: dict[torch.device, str] = {}
+
+
+def _backend_names() -> tuple[str, ...]:
+    return *_BUILT_IN, internals.custom_backend_name()
+
+
+@cache
+def _mps_is_available() -> bool:
+    return torch.backends.mps.is_available()
+
+
+def _active_backends() -> list[tuple[str, Any]]:
+    active = []
+    for name in _backend_names():
+        backend = vars(torch).get(name)
+        if _mps_is_available() if name == "mps" else backend and getattr(backend, "is_initialized", bool)():
+            active.append((name, backend))
+    return active
+
+
+def in_use() -> list[torch.device]:
+    """The devices on which this process holds memory. Touching another would make a context on it."""
+    found = []
+    for name, backend in _active_backends():
+        reserved = getattr(backend, "memory_reserved", None)
+        found += [torch.device(name, n) for n in range(backend.device_count()) if reserved is None or reserved(n)]
+    return found
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def free_memory(device: torch.device | None = None) -> int | None:
+    """The bytes that this process can expect to get on a device; None if its backend does not say."""
+    if device is None or device.type == "cpu":
+        return free_host_memory()
+    backend: Any = torch.get_device_module(device)
+    if device.type == "mps":
+        return int(backend.recommended_max_memory() - backend.current_allocated_memory())
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return int(backend.mem_get_info(device)[0] + cached)
+
+
+def free_host_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # There is no container, or its limit is "max".
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
+
+
+class RngState:
+    """The state of every global random generator: Python's, NumPy's, and torch's on each device."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = numpy.random.get_state(legacy=False)
+        self._torch = _torch_rng_states()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        numpy.random.set_state(self._numpy)
+        for device, now in _torch_rng_states().items():
+            state = self._torch.get(device, now)
+            # Setting a CUDA generator reseeds cuDNN's dropout, even if the state is the same.
+            if state.equal(now):
+                continue
+            if device == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, torch.device(device))
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        """In a form that a file can carry to another process."""
+        tensors = {f"random/{device}": state for device, state in self._torch.items()}
+        tensors["random/python"] = torch.tensor(self._python[1], device="cpu")
+        if self._numpy["bit_generator"] == "MT19937":
+            state = self._numpy["state"]
+            tensors["random/numpy"] = torch.tensor([*state["key"].tolist(), state["pos"]], device="cpu")
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "RngState | None":
+        """None if this build of torch cannot take them. A generator that they lack keeps its present state."""
+        result = cls()
+        for device, now in result._torch.items():
+            state = tensors.get(f"random/{device}", tensors.get(f"random/{torch.device(device).type}"))
+            if state is not None and state.shape == now.shape:
+                result._torch[device] = state
+            elif device == "cpu":
+                return None
+        result._python = random.Random.VERSION, tuple(tensors["random/python"].tolist()), None
+        if "random/numpy" in tensors and result._numpy["bit_generator"] == "MT19937":
+            *key, position = tensors["random/numpy"].tolist()
+            result._numpy = "MT19937", numpy.array(key, dtype=numpy.uint32), position, 0, 0.0
+        return result
+
+
+def _torch_rng_states() -> dict[str, Tensor]:
+    states = {"cpu": torch.get_rng_state()}
+    for name, backend in _active_backends():
+        if hasattr(backend, "get_rng_state") and not (_failures or is_capturing()):
+            states |= {f"{name}:{n}": backend.get_rng_state(n) for n in range(backend.device_count())}
+    return states
+
+
+@cache
+def _autocast_kinds(backends: tuple[str, ...]) -> list[str]:
+    return [kind for kind in ("cpu", *backends) if torch.amp.autocast_mode.is_autocast_available(kind)]
+
+
+def autocast_state() -> dict[str, torch.dtype]:
+    """The dtype of each kind of device that this thread has autocast on for."""
+    kinds = _autocast_kinds(_backend_names())
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+
+
+@contextmanager
+def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Exactly this autocast state. The cache is off: the program would find our casts there, which have no graph."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        for kind in _autocast_kinds(_backend_names()):
+            undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, kind in state)
+            if kind in state:
+                undo.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
+                torch.set_autocast_dtype(kind, state[kind])
+        yield
+
+
+def is_capturing() -> bool:
+    """Whether this thread's stream is capturing a graph, as in `torch.cuda.graph`."""
+    for _, backend in _active_backends():
+        try:
+            if getattr(backend, "is_current_stream_capturing", bool)():
+                return True
+        except RuntimeError:  # The device has failed. The program's own next op will say so.
+            continue
+    return False
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # MPS and the CPU's allocator raise a plain RuntimeError.
+    plain = isinstance(error, RuntimeError) and any(
+        text in str(error) for text in ("out of memory", "can't allocate memory")
+    )
+    return plain or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def launches_block(environment: Mapping[str, str]) -> bool:
+    """Whether a kernel's error is raised by the op that launched it."""
+    return environment.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
+def failure(device: torch.device) -> str:
+    """Why a device can no longer be used, as after a device-side assert; empty if it can. It waits for the device."""
+    try:
+        with internals.Quiet():
+            torch.zeros(1, device=device).item()
+    except RuntimeError as error:
+        if not (is_out_of_memory(error) or is_capturing()):
+            _failures[device] = f"{device} has failed ({str(error).partition(chr(10))[0]})"
+            return _failures[device]
+    _failures.pop(device, None)
+    return ""
+
+
+def any_failed() -> bool:
+    """Try each device that is in use. From then on, `require_readable` refuses those that have failed."""
+    return not is_capturing() and any([failure(device) for device in {*in_use(), *_failures}])
+
+
+def require_readable(device: torch.device) -> None:
+    if device in _failures and failure(device):
+        raise Refusal(_failures[device])
+    if is_capturing():
+        raise Refusal(CAPTURING)
+
+
+@contextmanager
+def errors_as_refusals() -> Iterator[None]:
+    """A device that is full or has failed is no fault of tdebug's: it is a reason that a tensor cannot be read."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise Refusal("there is not enough free memory to read it") from None
+        if any_failed():
+            raise Refusal(next(iter(_failures.values()))) from None
+        raise
+
+
+def read_numbers(scalars: Sequence[Tensor | float]) -> list[float]:
+    """With one wait for each device, however many there are."""
+    numbers: list[Any] = list(scalars)
+    places: dict[torch.device, list[int]] = {}
+    for place, scalar in enumerate(numbers):
+        if isinstance(scalar, Tensor) and not scalar.is_cpu:
+            places.setdefault(scalar.device, []).append(place)
+    for device, group in places.items():
+        require_readable(device)
+        with errors_as_refusals():
+            try:
+                found = torch.stack([numbers[place] for place in group]).tolist()
+            except torch.OutOfMemoryError:  # Not even room to gather them.
+                found = [numbers[place].item() for place in group]
+        HostCopy.release(device)
+        for place, number in zip(group, found):
+            numbers[place] = number
+    return [float(number) for number in numbers]
+
+
+class HostCopy:
+    """A copy from a device to the host that nothing waits for. Call `wait` before reading `tensor`."""
+
+    _tickets = itertools.count(1)
+    _completed: dict[torch.device, int] = {}  # For each device, the copies below this ticket have arrived.
+    _in_flight: dict[int, "HostCopy"] = {}  # MPS would write into freed memory if nothing held these.
+    _in_flight_bytes = 0
+
+    def __init__(self, source: Tensor, room: Tensor | None = None) -> None:
+        """`room` is a buffer of an earlier copy of the same layout, to use again."""
+        self._device = source.device
+        if HostCopy._in_flight_bytes > IN_FLIGHT_BYTES:
+            self._synchronize()
+        if room is None:  # A copy into memory that is not pinned waits, whatever it is asked.
+            room = torch.empty_like(source, device="cpu", pin_memory=self._device.type in ("cuda", "xpu"))
+        self.tensor = room
+        self._end().fill_(_UNWRITTEN)
+        room.copy_(source, non_blocking=True)
+        self._ticket = next(self._tickets)
+        self._in_flight[self._ticket] = self
+        HostCopy._in_flight_bytes += room.nbytes
+
+    def _end(self) -> Tensor:
+        return self.tensor.as_strided([self.tensor.numel()], [1]).view(torch.uint8)[-8:]
+
+    def has_arrived(self) -> bool:
+        """It does not wait, and works on a failed device, whose events can no longer be queried."""
+        if self._ticket < self._completed.get(self._device, 0):
+            return True
+        return not self.tensor.numel() or bool((self._end() != _UNWRITTEN).any())
+
+    def wait(self) -> None:
+        if self._ticket < self._completed.get(self._device, 0):
+            return
+        try:
+            require_readable(self._device)
+            with errors_as_refusals():
+                self._synchronize()
+        except Refusal as refusal:
+            if not self.has_arrived():
+                raise Refusal(f"its copy had not reached the host, and {refusal}") from None
+
+    def _synchronize(self) -> None:
+        ticket = next(self._tickets)
+        backend: Any = torch.get_device_module(self._device)
+        backend.synchronize(*([] if self._device.type == "mps" else [self._device]))
+        self._completed[self._device] = ticket
+        self.release(self._device)
+
+    @classmethod
+    def release(cls, device: torch.device) -> None:
+        """Call this after waiting for a device: its copies need no holding now."""
+        for ticket, copy in list(cls._in_flight.items()):
+            if copy._device == device and cls._in_flight.pop(ticket, None) is not None:
+                HostCopy._in_flight_bytes -= copy.tensor.nbytes

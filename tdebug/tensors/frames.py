@@ -1,0 +1,74 @@
+"""Whose code a file or frame is: the user's, an installed library's, torch's or tdebug's."""
+
+import os
+import sysconfig
+from functools import cache
+from types import CodeType, FrameType
+
+import torch
+
+
+def _spellings(folder: str) -> tuple[str, ...]:
+    return tuple({os.path.abspath(folder) + os.sep, os.path.realpath(folder) + os.sep})
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_TDEBUG = _spellings(_PACKAGE)
+_SAMPLES = _spellings(os.path.join(_PACKAGE, "sample_models"))
+_STANDARD = _spellings(sysconfig.get_path("stdlib"))
+_TORCH = _spellings(os.path.dirname(torch.__file__))
+_DISTRIBUTED = tuple(
+    os.path.join(root, *parts) for root in _TORCH for parts in (("distributed", "fsdp"), ("nn", "parallel"))
+)
+_GENERATED = ("<frozen", "<eval_with_key", "<console>")
+_verdicts: dict[int, tuple[CodeType, bool]] = {}  # By id, as hashing a code object reads all of it.
+
+
+def is_torch_file(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+def is_tdebug_file(file: str) -> bool:
+    return file.startswith(_TDEBUG) and not file.startswith(_SAMPLES)
+
+
+def is_installed_file(file: str) -> bool:
+    """Whether it belongs to an installed package."""
+    return not file.startswith(_SAMPLES) and not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def is_distributed_file(file: str) -> bool:
+    """Whether the ops made in it only move a model's tensors between ranks."""
+    return file.startswith(_DISTRIBUTED)
+
+
+@cache
+def is_model_file(file: str) -> bool:
+    """Whether its lines are worth showing: the user's own, or those of a library such as Transformers."""
+    if is_tdebug_file(file) or is_torch_file(file) or file.startswith(_GENERATED) or "torchinductor" in file:
+        return False
+    return is_installed_file(file) or file.startswith(_SAMPLES) or not file.startswith(_STANDARD)
+
+
+def is_user_file(file: str) -> bool:
+    """Whether it is a file that the user can be expected to edit."""
+    return is_model_file(file) and not is_installed_file(file) and not file.startswith("<")
+
+
+def is_model_code(code: CodeType) -> bool:
+    # A library's `__call__` wraps the module call. The line of interest is the one that called it.
+    wrapper = code.co_name == "__call__" and is_installed_file(code.co_filename)
+    return is_model_file(code.co_filename) and not wrapper
+
+
+def user_frame(frame: FrameType | None, boundary: FrameType | None = None) -> FrameType | None:
+    """The innermost frame of model code, looking no further out than `boundary`."""
+    while frame is not None and frame is not boundary:
+        code = frame.f_code
+        known = _verdicts.get(id(code))
+        if known is None:
+            known = _verdicts[id(code)] = code, is_model_code(code)
+        if known[1]:
+            return frame
+        frame = frame.f_back
+    return None
