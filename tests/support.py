@@ -108,7 +108,7 @@ class Driver:
 
     def attempt(self, line):
         result = self.console.run(line)
-        assert "internal error" not in result.data.get("error", "")
+        assert "internal error" not in result.data.get("error", ""), f"{line}: {result.data}"
         if self.troubles:
             raise self.troubles[0]
         return result

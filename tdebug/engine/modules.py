@@ -134,7 +134,7 @@ class ModuleHooks:
                 core.at_top()
                 watched = self._plan(family, module)
             info = self._info(module, family, outer)
-            call = core.recorder.begin("module", info.path, info, parent, frame, outside.grad_enabled)
+            call = core.recorder.begin("module", info.path, info, parent, frame, outside)
             if call.file is None and core.origin:
                 call.file, call.line = core.origin
             call.autocast = autocast
@@ -148,7 +148,7 @@ class ModuleHooks:
             else:
                 watched = None
                 core.recorder.list_model(family)
-            self._push(live, outside.grad_enabled)
+            self._push(live, outside)
             state.hidden -= 1
             if parent is None:
                 self._start_root(live, family, watched)
@@ -316,11 +316,11 @@ class ModuleHooks:
                 names, outer = frame.f_locals, state.stack[-1]
                 info = self._info(names["self"], root.family, outer)
                 place = user_frame(frame, core.outermost)
-                call = core.recorder.begin("module", info.path, info, outer.call, place, outside.grad_enabled)
+                call = core.recorder.begin("module", info.path, info, outer.call, place, outside)
                 call.notes = root.call.notes
                 live = Live(call, names["self"], names["args"], names["kwargs"], place)
                 live.family = root.family
-                self._push(live, outside.grad_enabled)
+                self._push(live, outside)
                 live.first_node = -1
                 if live.unhook is not None and frame is frames[0]:  # Torch may have listed its hooks already.
                     live.unhook()

@@ -140,7 +140,7 @@ class OpTracer(TorchFunctionMode):
                 core.at_top()
             recorder = core.recorder
             frozen = freeze(args, recorder.operand), freeze(kwargs, recorder.operand) if kwargs else None
-            op = recorder.begin("op", name, parent.module if parent else None, parent, frame, outside.grad_enabled)
+            op = recorder.begin("op", name, parent.module if parent else None, parent, frame, outside)
             op.args, op.kwargs = frozen
             recorder.callables[op.id] = func
             if parent is None and caller.f_code.co_filename.endswith("grad_scaler.py"):

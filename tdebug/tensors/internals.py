@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from operator import attrgetter
 from types import FrameType
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
+_SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # Whether `never_compile` covers what a hook calls.
 
 current_frame = sys._getframe
 optimized_execution: Callable[[bool], Any] = torch.jit.optimized_execution  # type: ignore[attr-defined]
@@ -50,33 +52,85 @@ MODULE_CALL = nn.Module._call_impl.__code__
 class Quiet:
     """Hides tensor work from autograd, autocast, the compiler and every mode, the user's and ours."""
 
-    __slots__ = ("_callback", "_guards", "_modes", "grad_enabled")
+    __slots__ = ("_callback", "_grad_enabled", "_guards")
 
-    def __enter__(self) -> "Quiet":
+    def __enter__(self) -> Any:
         self._callback = set_eval_frame(None)
-        self.grad_enabled: bool = _C.is_grad_enabled()
-        self._guards = _C.DisableTorchFunction(), _C._DisableAutocast()
-        self._guards[0].__enter__()
-        self._guards[1].__enter__()
+        self._grad_enabled = _C.is_grad_enabled()
+        self._guards = [_C.DisableTorchFunction(), _C._DisableAutocast()]
+        if _C._len_torch_dispatch_stack():
+            self._guards.append(_disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
         _C._set_grad_enabled(False)
-        self._modes: Any = _disable_current_modes() if _C._len_torch_dispatch_stack() else None
-        if self._modes:
-            self._modes.__enter__()
-        return self
+        return self._grad_enabled
 
     def __exit__(self, *_: object) -> None:
-        if self._modes:
-            self._modes.__exit__(None, None, None)
-        _C._set_grad_enabled(self.grad_enabled)
-        self._guards[1].__exit__(None, None, None)
-        self._guards[0].__exit__(None, None, None)
+        _C._set_grad_enabled(self._grad_enabled)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
         set_eval_frame(self._callback)
+
+
+def unobserved() -> Any:
+    """A tenth of the cost of `Quiet`, for hooks. Under it, read tensors and copy detached ones, and no more."""
+    if _C._len_torch_dispatch_stack() or not _SKIPS_CALLEES:
+        return Quiet()
+    return _C.DisableTorchFunction()
+
+
+@contextmanager
+def no_transforms() -> Iterator[None]:
+    """Step outside `torch.func`, which wraps each tensor that is made inside it."""
+    layers = []
+    while active_transform() is not None:
+        layers.append(_C._functorch.pop_dynamic_layer_stack())
+    try:
+        yield
+    finally:
+        for layer in reversed(layers):
+            _C._functorch.push_dynamic_layer_stack(layer)
+
+
+@contextmanager
+def default_autograd() -> Iterator[None]:
+    """Autograd as a new thread has it, but for backward, which stays on this thread.
+
+    A device's own thread would wait for the lock that a paused thread holds, or be the paused thread itself.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if _has_saved_tensor_hooks():  # Checkpointing counts what is saved through its own.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        stack.callback(vars(parametrize).update, _cache=parametrize._cache, _cache_enabled=parametrize._cache_enabled)
+        parametrize._cache, parametrize._cache_enabled = {}, 0
+        yield
+
+
+def _has_saved_tensor_hooks() -> bool:
+    if not _C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("asking"):  # Before torch 2.8 there is no other way.
+            return False
+    except RuntimeError:
+        return True
+
+
+def default_device() -> torch.device | None:
+    """That of `set_default_device` or `with torch.device`, which are function modes."""
+    for place in reversed(range(_C._len_torch_function_stack())):
+        if isinstance(mode := _C._get_function_stack_at(place), DeviceContext):
+            return mode.device
+    return None
 
 
 def never_compile(*functions: Any) -> None:
     """Keep the compiler from treating our hooks as frames to compile after a graph break."""
     for function in functions:
-        if hasattr(_frames, "set_code_exec_strategy"):
+        if _SKIPS_CALLEES:
             actions = _frames._FrameAction
             strategy = _frames._FrameExecStrategy(actions.SKIP, actions.SKIP)
             _frames.set_code_exec_strategy(function.__code__, strategy)

@@ -56,6 +56,7 @@ def norms_by_device(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.stack(internals.norms(group)).float().norm() for group in groups.values()]
 
 
+@internals.no_transforms()
 def summarize(tensor: Tensor, note: str = "") -> Stats:
     """Exact to float64, or to float32 on a device that has no float64."""
     try:
@@ -72,6 +73,7 @@ def start_summary(tensor: Tensor, note: str = "") -> Callable[[], Stats]:
     return _summary(tensor, note, lambda: chunks(tensor) if tensor.is_cpu else views(tensor, DEVICE_CHUNK))
 
 
+@internals.no_transforms()
 def quick_summary(tensor: Tensor, note: str = "") -> Stats:
     """The same figures, for a tensor that nobody has asked about. Mean, std and norm are good to about six digits."""
     tensor = in_memory_order(tensor)
