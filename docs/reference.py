@@ -3,21 +3,22 @@
 import re
 from pathlib import Path
 
-from tdebug.client.console import COMMANDS, load_commands
-from tdebug.ui.keys import KEYS
+from tdebug.client.commands.table import ALL_COMMANDS
+from tdebug.ui import actions
 
 
 def tables():
-    load_commands()
     commands = ["| Command | Does |", "|---|---|"]
-    for command in sorted(set(COMMANDS.values()), key=lambda command: command.names):
+    for command in sorted(ALL_COMMANDS, key=lambda command: command.names):
         first, *aliases = command.names
-        forms = ", ".join(f"`{form}`" for form in [f"{first} {command.usage}".strip(), *aliases])
+        forms = ", ".join(f"`{form}`" for form in [f"{first} {command.syntax.usage}".strip(), *aliases])
         commands.append("| {} | {} |".format(forms.replace("|", r"\|"), command.summary))
     keys = []
-    for group, pairs in KEYS.items():
-        keys += [f"| {group} | |", "|---|---|"]
-        keys += [f"| {' '.join(f'`{key}`' for key in names.split())} | {meaning} |" for names, meaning in pairs] + [""]
+    for group in actions.ACTIONS:
+        rows = [
+            f"| {' '.join(f'`{key}`' for key in names)} | {meaning} |" for names, meaning in actions.help_rows(group)
+        ]
+        keys += [f"| {group} | |", "|---|---|", *rows, ""]
     return {"commands": "\n".join(commands), "keys": "\n".join(keys).strip()}
 
 

@@ -144,10 +144,13 @@ def parser_for(verb: str) -> Parser:
         description = "\n".join(f"  tdebug {form:<34}{meaning}" for form, meaning in USAGES.values())
         description = f"A terminal debugger for PyTorch models.\n\n{description}"
     parser = Parser(
-        prog="tdebug" if verb == "open" else f"tdebug {verb}", usage=f"tdebug {usage}", description=description,
-        epilog=EXAMPLES if verb == "open" else None, formatter_class=argparse.RawDescriptionHelpFormatter,
+        prog="tdebug" if verb == "open" else f"tdebug {verb}",
+        usage=f"tdebug {usage}",
+        description=description,
+        epilog=EXAMPLES if verb == "open" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
-    )  # fmt: skip
+    )
     add = parser.add_argument
     if verb == "open":
         add("--version", action="version", version=f"tdebug {__version__}")
@@ -170,59 +173,58 @@ def parser_for(verb: str) -> Parser:
         add("--ignore", action="append", default=[], type=_ignore, metavar="KIND[:PATTERN]", help="silence a finding")
         add("--export", action="store_true", help="treat the export findings as warnings")
     if verb in ("open", "diff", "demo", "run", "attach"):
-        add(
-            "-c",
-            "--command",
-            dest="commands",
-            action="append",
-            default=[],
-            metavar="COMMAND",
-            help="run at the first stop",
-        )
-        add("--source", dest="commands", action="extend", type=_commands_in, metavar="FILE", help="a file of commands")
-        add("--batch", action="store_true", help="no screen: run the commands, print their results, exit")
-        add("--theme", choices=["dark", "light"], help="the terminal's background, for pictures")
+        _add_command_options(parser)
     if verb not in ("kill", "completion"):
         add("--json", action="store_true", help="JSON on stdout, and nothing else there")
         add("--ascii", action="store_true", help="only ASCII")
     if verb == "diff":
-        add("other", nargs="?", help=argparse.SUPPRESS)
-        add("--against", default="", metavar="'OPTIONS'", help="options for the second run alone")
-        add(
-            "--map",
-            dest="renames",
-            action="append",
-            default=[],
-            type=_rename,
-            metavar="OLD=NEW",
-            help="pair these modules",
-        )
-        add("--rtol", type=_tolerance, help="relative tolerance (default: suits the dtypes)")
-        add("--atol", type=_tolerance, help="absolute tolerance")
+        _add_diff_options(parser)
     if verb == "run":
-        add("--no-pause", action="store_true", help="do not stop at the first call")
-        add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
-        add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="whether to watch for NaN and Inf")
-        add("--record", action="store_true", help="keep tensors at every step, not only while stepping")
-        add("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
-        add(
-            "argv",
-            nargs=argparse.REMAINDER,
-            metavar="SCRIPT [ARGS...]",
-            help="the program, as you would give it to python",
-        )
+        _add_run_options(parser)
     return parser
+
+
+def _add_command_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "-c", "--command", dest="commands", action="append", default=[], metavar="COMMAND", help="run at the first stop"
+    )
+    add("--source", dest="commands", action="extend", type=_commands_in, metavar="FILE", help="a file of commands")
+    add("--batch", action="store_true", help="no screen: run the commands, print their results, exit")
+    add("--theme", choices=["dark", "light"], help="the terminal's background, for pictures")
+
+
+def _add_diff_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("other", nargs="?", help=argparse.SUPPRESS)
+    add("--against", default="", metavar="'OPTIONS'", help="options for the second run alone")
+    add(
+        "--map", dest="renames", action="append", default=[], type=_rename, metavar="OLD=NEW", help="pair these modules"
+    )
+    add("--rtol", type=_tolerance, help="relative tolerance (default: suits the dtypes)")
+    add("--atol", type=_tolerance, help="absolute tolerance")
+
+
+def _add_run_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--no-pause", action="store_true", help="do not stop at the first call")
+    add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
+    add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="whether to watch for NaN and Inf")
+    add("--record", action="store_true", help="keep tensors at every step, not only while stepping")
+    add("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    add(
+        "argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="the program, as you would give it to python"
+    )
 
 
 def parse(words: list[str]) -> tuple[str, argparse.Namespace]:
     words = _expand(words[:1]) + words[1:]
     verb = words[0] if words[0] in USAGES and words[0] != "open" else "open"
-    words, parser = words[verb != "open" :], parser_for(verb)
+    words, parser = words if verb == "open" else words[1:], parser_for(verb)
     if verb != "run":
-        return verb, parser.parse_intermixed_args(_glue(_expand(words)))
-    while (options := parser.parse_args(words)).argv and options.argv[0].startswith(
-        "@"
-    ):  # The script's @FILE is its own.
+        return verb, parser.parse_intermixed_args(_join_dashed_values(_expand(words)))
+    # An @FILE after the script's name is the script's own argument.
+    while (options := parser.parse_args(words)).argv and options.argv[0].startswith("@"):
         words = words[: -len(options.argv)] + _expand(options.argv[:1]) + options.argv[1:]
     return verb, options
 
@@ -239,15 +241,15 @@ def _expand(words: list[str], depth: int = 0) -> list[str]:
     ]
 
 
-def _glue(words: list[str]) -> list[str]:
+def _join_dashed_values(words: list[str]) -> list[str]:
     """These options' values may start with a dash, which argparse would take for another option."""
-    glued: list[str] = []
+    joined: list[str] = []
     for word in words:
-        if glued and glued[-1] in ("--against", "--loss", "-i", "--input") and word.startswith("-"):
-            glued[-1] = f"{'--input' if glued[-1] == '-i' else glued[-1]}={word}"
+        if joined and joined[-1] in ("--against", "--loss", "-i", "--input") and word.startswith("-"):
+            joined[-1] = f"{'--input' if joined[-1] == '-i' else joined[-1]}={word}"
         else:
-            glued.append(word)
-    return glued
+            joined.append(word)
+    return joined
 
 
 def load_options(target: str, *layers: argparse.Namespace) -> LoadOptions:

@@ -12,8 +12,9 @@ from tdebug.protocol.options import Refusal
 from tdebug.supervisor import registry
 
 
-def printable(text: str) -> str:
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+def escaped(text: str) -> str:
+    """One line, with each control character written as Python writes it."""
+    return re.sub("[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def list_programs(as_json: bool) -> int:
@@ -24,7 +25,7 @@ def list_programs(as_json: bool) -> int:
     print(f"{'ID':8}{'PID':>8}  {'STATE':9}{'RANK':6}TARGET" if entries else "No program is being debugged.")
     for entry in entries:
         rank = "" if entry.rank is None else entry.rank
-        print(f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{rank:<6}{printable(entry.target)}")
+        print(f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{rank:<6}{escaped(entry.target)}")
     for log in sorted(home().glob("*.log")):
         print(f"{log.stem} ended while detached; tdebug attach {log.stem} prints its output")
     return 0
@@ -69,7 +70,8 @@ def print_completion(shell: str) -> int:
             print(f"complete -c tdebug -n '{when}' -a '{' '.join(choices)}'")
         return 0
     cases = "".join(f"    {verb}) choices='{' '.join(words[verb])}';;\n" for verb in verbs)
-    print("autoload -U +X bashcompinit && bashcompinit\n" * (shell == "zsh"), end="")
+    if shell == "zsh":
+        print("autoload -U +X bashcompinit && bashcompinit")
     print(f"""_tdebug() {{
   local choices='{" ".join(words["open"])}' word="${{COMP_WORDS[COMP_CWORD]}}"
   [ "$COMP_CWORD" -gt 1 ] && case "${{COMP_WORDS[1]}}" in

@@ -13,22 +13,24 @@ from typing import Any, TextIO
 from rich.console import Console as Printer
 from rich.text import Text
 
-from tdebug.client.console import Console, Result
+from tdebug.client.command import CommandResult
+from tdebug.client.commands.moving import current_stop
+from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
-from tdebug.client.moving import stopped
 from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
 from tdebug.render.text import SUSPECT, TerminalStyle, safe, to_ascii, wrap
 
 
-class Lines:
+class LineMode:
     def __init__(self, debuggee: Debuggee, json: bool, ascii: bool, theme: str | None = None) -> None:
         self.debuggee, self.json = debuggee, json
         self.terminal = TerminalStyle.of_terminal(sys.stdout.isatty(), ascii, theme)
         self.console = Console(debuggee, self.terminal, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
         self.failed = False
-        self._noted = 0
+        self._notes_said: set[str] = set()
+        self._at_prompt = False
         debuggee.on_output = self._program_wrote
         debuggee.open()
 
@@ -66,13 +68,13 @@ class Lines:
         self._say_notes()
         if status.stop and status.stop.reason == "fault" and status.kind in ("model", "run"):
             self.failed = True
-            self.write(stopped(self.console).lines, sys.stderr if self.json else None)
+            self.write(current_stop(self.console).lines, sys.stderr if self.json else None)
 
     def _say_notes(self) -> None:
-        notes = self.debuggee.status.notes
-        for note in notes[self._noted :]:
-            self.write(wrap(f"tdebug: {note}", 10_000, SUSPECT), sys.stderr)
-        self._noted = len(notes)
+        for note in self.debuggee.status.notes:
+            if note not in self._notes_said:
+                self._notes_said.add(note)
+                self.write(wrap(f"tdebug: {note}", 10_000, SUSPECT), sys.stderr)
 
     def _interrupt(self, number: int, frame: object) -> None:
         """The first Ctrl-C pauses. A second, while that is pending, ends tdebug."""
@@ -81,7 +83,7 @@ class Lines:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=self.debuggee.interrupt, daemon=True).start()
 
-    def run(self, line: str, quiet: bool = False) -> Result:
+    def run(self, line: str, quiet: bool = False) -> CommandResult:
         result = self.console.run(line)
         signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.current.drain()
@@ -96,14 +98,20 @@ class Lines:
             self.write(result.lines, sys.stdout if result.ok else sys.stderr)
         return result
 
+    def _prompt(self, *_: object) -> None:
+        if self._at_prompt:
+            os.write(2, b"(tdebug) ")  # Not print, which a signal handler cannot safely call.
+
     def typed(self) -> Iterator[str]:
         """Commands from standard input, with a prompt if a person is there."""
         if os.isatty(0) and not self.json:
-            self.write(stopped(self.console).lines)
-        while self.debuggee.status.state != "exited":
-            if os.isatty(0):
-                print("(tdebug) ", end="", file=sys.stderr, flush=True)
+            self.write(current_stop(self.console).lines)
+        signal.signal(signal.SIGCONT, self._prompt)  # After Ctrl-Z and `fg`.
+        while not self.debuggee.current.exited:
+            self._at_prompt = os.isatty(0)
+            self._prompt()
             line = sys.stdin.readline()
+            self._at_prompt = False
             if not line:
                 return
             if (line := line.strip().lstrip("\ufeff")) and not line.startswith("#"):
@@ -113,7 +121,7 @@ class Lines:
         """Print the whole result of `findings` or `compare`, and return the exit status that it calls for."""
         result = self.run(command, quiet=True)
         if not result.ok:
-            ended = self.debuggee.status.state == "exited" and self.debuggee.status.stop
+            ended = self.debuggee.current.exit_stop
             raise Refusal(ended.message if ended else result.data["error"])
         if self.json:
             print(to_json({"version": 1, **result.data}))
@@ -130,18 +138,17 @@ class Lines:
                 break
 
     def exit_status(self) -> int:
-        status = self.debuggee.status
-        code = status.stop.status if status.state == "exited" and status.stop else 0
-        if status.kind == "run" and code:
-            return code if code > 0 else 128 - code
-        return int(self.failed or code != 0)
+        status = self.debuggee.exit_status
+        if self.debuggee.status.kind == "run" and status:
+            return status
+        return int(self.failed or status != 0)
 
 
 def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
     """Returns the exit status. The program is ended, unless it was attached to or is detached from."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    lines, keep = Lines(debuggee, options.json, options.ascii, getattr(options, "theme", None)), verb == "attach"
+    lines, keep = LineMode(debuggee, options.json, options.ascii, getattr(options, "theme", None)), verb == "attach"
     try:
         lines.start()
         if verb == "check":
@@ -154,7 +161,9 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
             if leave := lines.run(line).leave:
                 keep = leave == "detach"
                 break
-        if keep and verb != "attach":
+        if debuggee.ended:  # Wait for the process, since it may yet print, or fail as it exits.
+            debuggee.detach() if keep else debuggee.end()
+        elif keep and verb != "attach":
             print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
         diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
         return 1 if diverged else lines.exit_status()

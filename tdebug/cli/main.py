@@ -22,7 +22,7 @@ def main() -> NoReturn:
         status = _dispatch(*arguments.parse(sys.argv[1:] or ["--help"]))
         sys.stdout.flush()
     except Refusal as refusal:
-        print(f"tdebug: {extras.printable(str(refusal))}", file=sys.stderr)
+        print("tdebug:", "\n".join(map(extras.escaped, str(refusal).expandtabs().split("\n"))), file=sys.stderr)
         status = 2
     except KeyboardInterrupt:
         status = 130
@@ -54,40 +54,58 @@ def _dispatch(verb: str, options: Namespace) -> int:
 
 def _launch(verb: str, options: Namespace) -> Launch:
     launch = Launch(
-        kind="model", target="", memory=options.memory, eager=options.eager, ignore=options.ignore,
-        export=options.export, catch=verb not in ("check", "diff"),
-    )  # fmt: skip
+        kind="model",
+        target="",
+        memory=options.memory,
+        eager=options.eager,
+        ignore=options.ignore,
+        export=options.export,
+        catch=verb not in ("check", "diff"),
+    )
     if verb == "run":
-        argv = options.argv[options.argv[:1] == ["--"] :]
-        if not argv or not (options.module or os.path.exists(argv[0])):
-            raise Refusal(f"cannot run {argv[0]}: no such file" if argv else "name a script: tdebug run train.py")
-        saved = options.save_on_fault and os.path.abspath(os.path.expanduser(options.save_on_fault))
-        if saved and not os.access(os.path.dirname(saved), os.W_OK):
-            raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
-        launch.kind, launch.target = "run", argv[0]
-        launch.script = ScriptOptions(
-            argv=argv, module=options.module, pause=not (options.no_pause or saved), watch=options.watch != "off",
-            record=options.record, save_on_fault=saved,
-        )  # fmt: skip
+        launch.script = _script_options(options)
+        launch.kind, launch.target = "run", launch.script.argv[0]
         return launch
     launch.target = extras.sample(options.target) if verb == "demo" else options.target
     launch.options = arguments.load_options(launch.target, options)
     if verb == "diff":
-        if not (options.other or options.against):
-            raise Refusal("diff needs a second target, or --against='OPTIONS' to run the same one another way")
-        parser = arguments.Parser(prog="tdebug diff", add_help=False, allow_abbrev=False)
-        arguments.add_model_options(parser)
-        against = parser.parse_args(arguments.split_options(options.against, "--against"))
-        other = arguments.load_options(options.other or launch.target, options, against)
-        launch.kind = "diff"
-        launch.diff = DiffOptions(
-            other=other, renames=options.renames, rtol=options.rtol, atol=options.atol,
-            own_inputs=against.inputs is not None or against.seed is not None,
-            own_weights=against.weights is not None or against.seed is not None,
-        )  # fmt: skip
+        launch.kind, launch.diff = "diff", _diff_options(launch.target, options)
     elif launch.target.lower().endswith(".tdb"):
         launch.kind = "saved"
     return launch
+
+
+def _script_options(options: Namespace) -> ScriptOptions:
+    argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
+    if not argv or not (options.module or os.path.exists(argv[0])):
+        raise Refusal(f"cannot run {argv[0]}: no such file" if argv else "name a script: tdebug run train.py")
+    saved = options.save_on_fault and os.path.abspath(os.path.expanduser(options.save_on_fault))
+    if saved and not os.access(os.path.dirname(saved), os.W_OK):
+        raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
+    return ScriptOptions(
+        argv=argv,
+        module=options.module,
+        pause=not (options.no_pause or saved),
+        watch=options.watch != "off",
+        record=options.record,
+        save_on_fault=saved,
+    )
+
+
+def _diff_options(target: str, options: Namespace) -> DiffOptions:
+    if not (options.other or options.against):
+        raise Refusal("diff needs a second target, or --against='OPTIONS' to run the same one another way")
+    parser = arguments.Parser(prog="tdebug diff", add_help=False, allow_abbrev=False)
+    arguments.add_model_options(parser)
+    against = parser.parse_args(arguments.split_options(options.against, "--against"))
+    return DiffOptions(
+        other=arguments.load_options(options.other or target, options, against),
+        renames=options.renames,
+        rtol=options.rtol,
+        atol=options.atol,
+        own_inputs=against.inputs is not None or against.seed is not None,
+        own_weights=against.weights is not None or against.seed is not None,
+    )
 
 
 def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
@@ -129,20 +147,16 @@ def _front_end(verb: str, folders: list[ProgramFolder], options: Namespace, scre
     from tdebug.ui.terminal import show_screen
 
     status = show_screen(debuggee, options.commands, options.ascii, options.theme, can_relaunch=verb != "attach")
-    if status is None:  # The user asked to restart a program that has gone.
-        again = [f"--command={line}" for line in _breakpoint_commands(debuggee.status.breakpoints, options.commands)]
-        words, at = sys.argv[1:], int(verb != "open")
-        start.become([sys.executable, "-m", "tdebug", *words[:at], *again, *words[at:]])
+    if status is None:
+        _start_again(verb, debuggee.status.breakpoints, options.commands)
     return status
 
 
-def _breakpoint_commands(breakpoints: list[Breakpoint], given: list[str]) -> list[str]:
-    lines = [
-        " ".join(filter(None, [
-            "tbreak" if point.temporary else "break", "--before" * (point.when == "before"),
-            "--backward" * (point.phase == "backward"), point.pattern, point.condition and f"if {point.condition}",
-        ]))
-        for point in breakpoints
-        if point.enabled
-    ]  # fmt: skip
-    return [line for line in lines if line not in given]
+def _start_again(verb: str, breakpoints: list[Breakpoint], given: list[str]) -> NoReturn:
+    """Restart a program that has ended: run the same command line, with the breakpoints added."""
+    from tdebug.client.commands.breakpoints import command_that_sets
+
+    lines = [command_that_sets(point) for point in breakpoints if point.enabled]
+    added = [f"--command={line}" for line in lines if line not in given]
+    words, at = sys.argv[1:], int(verb != "open")
+    start.become([sys.executable, "-m", "tdebug", *words[:at], *added, *words[at:]])

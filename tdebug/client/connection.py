@@ -1,12 +1,11 @@
 """One program's sockets: its agent's, and its supervisor's if it has one."""
 
 import itertools
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -16,21 +15,29 @@ from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status, Stop
+from tdebug.supervisor.registry import process_lives
 from tdebug.supervisor.relay import describe_end
 
 Reply = TypeVar("Reply")
+DRAIN_SECONDS = 5
+RETRY_SECONDS = 0.01
 
 
 class Connection:
-    """The callbacks run on this object's own threads."""
+    """Any thread may call it. The callbacks run on its own threads.
+
+    `status.serial` and `status.revision` only go up, even when the program starts a new process.
+    """
 
     def __init__(
-        self, folder: ProgramFolder, changed: Callable[[], None], output: Callable[[wire.Output], None]
+        self, folder: ProgramFolder, on_change: Callable[[], None], on_output: Callable[[wire.Output], None]
     ) -> None:
-        self.folder, self._changed, self._output = folder, changed, output
+        self.folder, self._on_change, self._on_output = folder, on_change, on_output
         entry = folder.entry()
         self.status = Status(target=entry.target, kind=entry.kind) if entry else Status()
+        self.exit_stop: Stop | None = None  # How the program ended, once it has.
         self.dismissed = False  # The program asked the screen to close.
+        self._last_of_old_process = Status()
         self._agent: wire.Channel | None = None
         self._supervisor: wire.Channel | None = None
         self._waiting: dict[int, queue.SimpleQueue[wire.Answer | None]] = {}
@@ -40,17 +47,24 @@ class Connection:
         self._closed = False
 
     def open(self) -> None:
-        try:
-            incoming = wire.Output | wire.Drain | wire.Ended
-            self._supervisor = wire.Channel(self.folder.connect("supervisor"), incoming, wire.REPLY_LIMIT)
+        self._supervisor = self._connect("supervisor", wire.Output | wire.Drain | wire.Ended)
+        if self._supervisor is not None:
             threading.Thread(target=self._read_supervisor, args=(self._supervisor,), daemon=True).start()
-        except (FileNotFoundError, ConnectionRefusedError):
-            self._supervisor = None
-        threading.Thread(target=self._read_agent, daemon=True).start()
+        threading.Thread(target=self._follow_agent, daemon=True).start()
 
     @property
     def supervised(self) -> bool:
         return self._supervisor is not None
+
+    @property
+    def ended(self) -> bool:
+        """Whether the user's code has ended. A script's process then stays, to serve its recording."""
+        return self.exit_stop is not None
+
+    @property
+    def exited(self) -> bool:
+        """Whether the process has gone."""
+        return self.status.state == "exited"
 
     def ask(self, request: Request[Reply]) -> Reply:
         number, reply = next(self._numbers), queue.SimpleQueue[wire.Answer | None]()
@@ -64,9 +78,8 @@ class Connection:
         answer = reply.get() if sent else None
         del self._waiting[number]
         if answer is None:
-            raise Refusal(
-                "the program has not started yet" if self.status.state == "loading" else "the program has ended"
-            )
+            loading = self.status.state == "loading"
+            raise Refusal("the program has not started yet" if loading else "the program has ended")
         if answer.error is not None:
             raise Refusal(answer.error)
         result: Reply = msgspec.msgpack.decode(answer.result, type=request.reply_type())
@@ -78,68 +91,110 @@ class Connection:
     def drain(self) -> None:
         """Return once all that the program has printed so far has been passed to the callback."""
         self._drained.clear()
-        if self.status.state != "exited" and self._supervisor is not None and self._supervisor.send(wire.Drain()):
-            self._drained.wait(5)
+        if not self.exited and self._supervisor is not None and self._supervisor.send(wire.Drain()):
+            self._drained.wait(DRAIN_SECONDS)
+
+    def close_agent(self) -> None:
+        """Stop being a client. The supervisor still reports the program's output and its end."""
+        self._closed = True
+        if (agent := self._agent) is not None:
+            agent.close()
 
     def close(self) -> None:
-        self._closed = True
-        for channel in (self._agent, self._supervisor):
-            if channel is not None:
-                channel.close()
+        self.close_agent()
+        if self._supervisor is not None:
+            self._supervisor.close()
 
     def _set(self, status: Status) -> None:
         with self._lock:
-            if self.status.state != "exited":
+            if not self.exited:
+                if status.state in ("loading", "refused"):
+                    self.exit_stop = None
+                elif status.state != "running" and status.stop and status.stop.reason == "exit":
+                    self.exit_stop = status.stop
                 self.status = status
-        self._changed()
+        self._on_change()
 
-    def _exited(self, status: int | None, message: str) -> None:
+    def _update(self, status: Status) -> None:
+        old, stop = self._last_of_old_process, status.stop
+        if stop and stop.reason == "exit" and stop.status is not None and not stop.message:
+            stop = replace(stop, message=describe_end(wire.Ended(stop.status)))
+        self._set(
+            replace(status, serial=old.serial + status.serial, revision=old.revision + status.revision, stop=stop)
+        )
+
+    def _set_exited(self, status: int | None, message: str) -> None:
         now = self.status
         stop = Stop(reason="exit", phase="done", step=now.step, status=status, message=message, rank=now.rank)
         self._set(replace(now, state="exited", serial=now.serial + 1, stop=stop))
 
-    def _connect(self) -> wire.Channel | None:
-        while not self._closed and self.status.state != "exited":
-            try:
-                incoming = wire.Update | wire.Answer | wire.Goodbye | wire.Output
-                return wire.Channel(self.folder.connect("agent"), incoming, wire.REPLY_LIMIT)
-            except (FileNotFoundError, ConnectionRefusedError):  # It has yet to listen.
-                if not (self.supervised or os.path.exists(self.folder.path)):
-                    break
-                time.sleep(0.01)
+    def _connect(self, name: str, incoming: object) -> wire.Channel | None:
+        try:
+            return wire.Channel(self.folder.connect(name), incoming, wire.REPLY_LIMIT)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+
+    def _connect_agent(self, wait: bool) -> wire.Channel | None:
+        """With `wait`, keep trying while the process lives: it may not be listening yet."""
+        while not (self._closed or self.exited):
+            channel = self._connect("agent", wire.Update | wire.Answer | wire.Goodbye | wire.Output)
+            if channel or not (wait and (self.supervised or process_lives(self.folder))):
+                return channel
+            time.sleep(RETRY_SECONDS)
         return None
 
-    def _read_agent(self) -> None:
-        channel = self._agent = self._connect()
-        message: Any = None
-        if channel is not None and channel.send(wire.Hello(wire.VERSION)):
+    def _follow_agent(self) -> None:
+        goodbye, wait = None, True
+        while channel := self._connect_agent(wait):
+            before = self.status
+            goodbye = self._read_agent(channel)
+            wait = self.status.reconnect
+            if wait:
+                goodbye, self._last_of_old_process = None, self.status
+            elif goodbye or self.status is before:
+                break
+            # Otherwise the program may have dropped us because we did not read, as after Ctrl-Z. Try once more.
+        self._agent_gone(goodbye)
+
+    def _read_agent(self, channel: wire.Channel) -> wire.Goodbye | None:
+        message = None
+        if channel.send(wire.Hello(wire.VERSION)):
+            self._agent = channel
             while (message := channel.receive()) is not None and not isinstance(message, wire.Goodbye):
                 if isinstance(message, wire.Update):
-                    self._set(message.status)
+                    self._update(message.status)
                 elif isinstance(message, wire.Output):
-                    self._output(message)
+                    self._on_output(message)
                 elif reply := self._waiting.get(message.id):
                     reply.put(message)
+        channel.close()
         with self._lock:
             self._agent = None
             for reply in list(self._waiting.values()):
                 reply.put(None)
-        if isinstance(message, wire.Goodbye) and message.reason:
-            self._set(replace(self.status, state="refused", activity=message.reason, serial=self.status.serial + 1))
-        elif not self.supervised and not self._closed:
-            self.dismissed = message is not None and self.status.state != "exited"
-            self._exited(
-                0 if self.dismissed else None, "the program goes on" if self.dismissed else "the program has gone"
-            )
+        return message
+
+    def _agent_gone(self, goodbye: wire.Goodbye | None) -> None:
+        if goodbye and goodbye.reason:
+            self._set(replace(self.status, state="refused", activity=goodbye.reason, serial=self.status.serial + 1))
+        elif self.supervised or self._closed:
+            return  # The supervisor will say how it ended, or nobody needs to know.
+        elif self.exit_stop is not None:
+            self._set_exited(self.exit_stop.status, self.exit_stop.message)
+        elif goodbye:
+            self.dismissed = True
+            self._set_exited(0, "the program goes on")
+        else:
+            self._set_exited(None, "the program has gone")
 
     def _read_supervisor(self, channel: wire.Channel) -> None:
         while (message := channel.receive()) is not None and not isinstance(message, wire.Ended):
             if isinstance(message, wire.Drain):
                 self._drained.set()
             else:
-                self._output(message)
+                self._on_output(message)
         if message is not None:
-            self._exited(message.status, describe_end(message))
+            self._set_exited(message.status, describe_end(message))
         elif not self._closed:
-            self._exited(None, "the program's supervisor has gone")
+            self._set_exited(None, "the program's supervisor has gone")
         self._drained.set()

@@ -13,24 +13,33 @@ from tdebug.protocol.views import Evaluation, Stop
 def tensor_data(info: TensorInfo) -> dict[str, Any]:
     layout, stats = info.layout, info.stats
     data = {
-        "name": info.name, "shape": layout.shape, "dtype": layout.dtype, "device": layout.device,
-        "stride": layout.stride, "offset": layout.offset, "contiguous": layout.contiguous,
+        "name": info.name,
+        "shape": layout.shape,
+        "dtype": layout.dtype,
+        "device": layout.device,
+        "stride": layout.stride,
+        "offset": layout.offset,
+        "contiguous": layout.contiguous,
         "requires_grad": layout.requires_grad,
-    }  # fmt: skip
+    }
     data |= {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "zeros", "nan", "inf")}
     extras = {"kind": layout.kind, "grad_fn": info.grad_fn, "relation": info.relation, "missing": info.missing}
     return data | {key: value for key, value in (extras | {"note": stats and stats.note}).items() if value}
 
 
-def shown_data(shown: Evaluation) -> dict[str, Any]:
-    if shown.error:
-        return {"error": shown.error}
-    data: dict[str, Any] = {"text": shown.text}
-    if shown.tensor:
-        data["tensor"] = tensor_data(shown.tensor)
-    if shown.plain:
-        data["value"] = shown.value
-    return data | ({"notes": shown.notes} if shown.notes else {})
+def evaluation_data(evaluation: Evaluation) -> dict[str, Any]:
+    if evaluation.error:
+        return {"error": evaluation.error}
+    data: dict[str, Any] = {"text": evaluation.text}
+    if evaluation.tensor:
+        data["tensor"] = tensor_data(evaluation.tensor)
+    if evaluation.plain:
+        data["value"] = evaluation.value
+    return data | ({"notes": evaluation.notes} if evaluation.notes else {})
+
+
+def display_data(evaluation: Evaluation) -> dict[str, Any]:
+    return {"expression": evaluation.expression, **evaluation_data(evaluation)}
 
 
 def stop_data(stop: Stop) -> dict[str, Any]:
@@ -40,7 +49,7 @@ def stop_data(stop: Stop) -> dict[str, Any]:
         if (value := getattr(stop, name)) is not None and value != "" and value is not False:
             data[name] = value
     if stop.displays:
-        data["displays"] = [{"expression": shown.expression, **shown_data(shown)} for shown in stop.displays]
+        data["displays"] = [*map(display_data, stop.displays)]
     return data
 
 

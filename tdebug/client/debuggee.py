@@ -15,20 +15,30 @@ from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status
 
 Reply = TypeVar("Reply")
-PEER_SECONDS = (
-    2.0  # How long to wait for the other ranks, which may be stuck in a collective with the one that stopped.
-)
+PEER_SECONDS = 2.0  # The wait for the other ranks, which may be stuck in a collective with the one that stopped.
+EXIT_SECONDS = 5
+CLEAN_EXIT_SECONDS = 30  # For a script that has ended, and may still have files to close.
 _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
 
+def _urgency(rank: Connection) -> float:
+    """Lower is more urgent."""
+    stop = rank.status.stop
+    if stop is None or rank.status.state not in ("paused", "exited"):
+        return len(_URGENCY)
+    return _URGENCY.index(stop.reason) + (0.5 if stop.finding and stop.finding.severity != "error" else 0)
+
+
 class Debuggee:
+    """Any thread may call it. The callbacks run on the connections' threads."""
+
     def __init__(self, folders: list[ProgramFolder]) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.on_output: Callable[[wire.Output], None] = lambda output: None
         self.ranks = [Connection(folder, self._changed, lambda output: self.on_output(output)) for folder in folders]
         self.current = self.ranks[0]
         self._condition = threading.Condition()
-        self._followed = [0] * len(folders)
+        self._seen_serials = [0] * len(folders)
 
     def open(self) -> None:
         for rank in self.ranks:
@@ -38,58 +48,67 @@ class Debuggee:
     def status(self) -> Status:
         return self.current.status
 
+    @property
+    def ended(self) -> bool:
+        return all(rank.ended for rank in self.ranks)
+
+    @property
+    def exit_status(self) -> int | None:
+        """As a shell gives it: 128 + N for signal N. It is 0 until the program ends, and None if nobody knows."""
+        status = self.current.exit_stop.status if self.current.exit_stop else 0
+        return 128 - status if status and status < 0 else status
+
+    def select(self, rank: Connection) -> None:
+        self.current = rank
+        self.on_change()
+
     def ask(self, request: Request[Reply]) -> Reply:
         return self.current.ask(request)
 
     def ask_all(self, request: Request[Reply]) -> Reply:
         """The current rank's reply. The others may be unable to answer."""
+        current = self.current  # Another rank may stop, and become current, meanwhile.
         for rank in self.ranks:
-            if rank is not self.current:
+            if rank is not current:
                 with suppress(Refusal):
                     rank.ask(request)
-        return self.ask(request)
+        return current.ask(request)
 
     def _changed(self) -> None:
         with self._condition:
-            self._follow()
+            self._select_most_urgent()
             self._condition.notify_all()
         self.on_change()
 
-    def _follow(self) -> None:
-        """When a rank stops for a better reason than the current one has, turn to it."""
-
-        def urgency(rank: Connection) -> float:
-            stop = rank.status.stop
-            if stop is None or rank.status.state not in ("paused", "exited"):
-                return len(_URGENCY)
-            return _URGENCY.index(stop.reason) + 0.5 * bool(stop.finding and stop.finding.severity != "error")
-
+    def _select_most_urgent(self) -> None:
+        """A rank that has just met a fault or a breakpoint becomes current, unless the current one has as well."""
         for number, rank in enumerate(self.ranks):
-            if rank.status.serial != self._followed[number]:
-                self._followed[number] = rank.status.serial
-                if urgency(rank) < min(2, urgency(self.current)):
+            if rank.status.serial != self._seen_serials[number]:
+                self._seen_serials[number] = rank.status.serial
+                if _urgency(rank) < min(_URGENCY.index("step"), _urgency(self.current)):
                     self.current = rank
 
     def wait(self, serials: list[int] | None = None, timeout: float | None = None) -> bool:
-        """Wait for every rank to stop, after `serials`. If one stops while others run on, pause those."""
+        """Wait for every rank to make a stop after `serials`. Once one has paused, the others get a short time."""
 
-        def stopped() -> list[bool]:
+        def stopped() -> list[Connection]:
             return [
-                rank.status.state == "exited"
-                or (rank.status.state in ("paused", "refused") and rank.status.serial > serial)
+                rank
                 for rank, serial in zip(self.ranks, serials or [-1] * len(self.ranks))
+                if rank.exited or (rank.status.state in ("paused", "refused") and rank.status.serial > serial)
             ]
 
-        def one_paused() -> bool:
-            return all(stopped()) or any(done and r.status.state != "exited" for done, r in zip(stopped(), self.ranks))
+        def all_stopped() -> bool:
+            return len(stopped()) == len(self.ranks)
+
+        def paused() -> list[Connection]:
+            return [rank for rank in stopped() if not (rank.ended and rank.status.stop is rank.exit_stop)]
 
         with self._condition:
-            if not self._condition.wait_for(one_paused, timeout):
+            if not self._condition.wait_for(lambda: all_stopped() or paused(), timeout):
                 return False
-            if self._condition.wait_for(lambda: all(stopped()), PEER_SECONDS):
-                return True
-            if self.status.state == "running":
-                self.current = next(rank for rank in self.ranks if rank.status.state == "paused")
+            if not self._condition.wait_for(all_stopped, PEER_SECONDS) and self.status.state == "running":
+                self.current = next(iter(paused()), self.current)
         return True
 
     def wait_until_loaded(self) -> None:
@@ -107,25 +126,37 @@ class Debuggee:
             self.ask_all(requests.Interrupt())
 
     def end(self) -> None:
+        """End the program. A script that has already ended exits by itself, so it keeps its status and output."""
+        ended = [rank for rank in self.ranks if rank.ended]
         for rank in self.ranks:
-            if rank.status.state != "exited" and not rank.tell_supervisor(wire.Terminate()):
+            if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):
                 with suppress(Refusal):
                     rank.ask(requests.Quit())
-        self._wait_for_exit(5)
+        self._wait_for_exit(ended, CLEAN_EXIT_SECONDS)
+        for rank in ended:
+            if not rank.exited:
+                rank.tell_supervisor(wire.Terminate())
+        self._wait_for_exit(self.ranks, EXIT_SECONDS)
+
+    def detach(self) -> None:
+        """Leave the program as it is. A script that has ended exits with its last client: wait for its last output."""
+        for rank in self.ranks:
+            rank.close_agent()
+        self._wait_for_exit([rank for rank in self.ranks if rank.ended and rank.supervised], EXIT_SECONDS)
 
     def kill(self) -> None:
         """End programs that have only just been connected to, and may be too busy to answer."""
         entries = [rank.folder.entry() for rank in self.ranks]
         for number in (signal.SIGTERM, signal.SIGKILL):
             for rank, entry in zip(self.ranks, entries):
-                if entry and rank.status.state != "exited" and not rank.tell_supervisor(wire.Terminate()):
+                if entry and not rank.exited and not rank.tell_supervisor(wire.Terminate()):
                     with suppress(ProcessLookupError):
                         os.kill(entry.pid, number)
-            self._wait_for_exit(2)
+            self._wait_for_exit(self.ranks, 2)
 
-    def _wait_for_exit(self, seconds: float) -> None:
+    def _wait_for_exit(self, ranks: list[Connection], seconds: float) -> None:
         with self._condition:
-            self._condition.wait_for(lambda: all(rank.status.state == "exited" for rank in self.ranks), seconds)
+            self._condition.wait_for(lambda: all(rank.exited for rank in ranks), seconds)
 
     def close(self) -> None:
         for rank in self.ranks:

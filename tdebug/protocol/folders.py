@@ -4,6 +4,9 @@ import os
 import shutil
 import socket
 import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from msgspec import Struct
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Kind
+
+SOCKET_PATH_LIMIT = 100  # macOS allows 103 bytes, and Linux 107.
 
 
 class ProgramEntry(Struct, kw_only=True):
@@ -37,15 +42,28 @@ def home() -> Path:
     return path
 
 
+@contextmanager
+def _short_path(path: Path) -> Iterator[str]:
+    """A name for the path that fits in a socket's address. A long one goes through a link in a private folder."""
+    if len(os.fsencode(path)) <= SOCKET_PATH_LIMIT:
+        yield str(path)
+        return
+    # TMPDIR is the second choice, because it is often the reason why the path is long.
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None) as scratch:
+        link = Path(scratch, "to")
+        link.symlink_to(path.parent)
+        yield str(link / path.name)
+
+
 @dataclass(frozen=True)
 class ProgramFolder:
     path: Path
 
     @classmethod
     def create(cls) -> "ProgramFolder":
-        folder = home() / os.urandom(3).hex()
-        folder.mkdir(mode=0o700)
-        return cls(folder)
+        path = home() / os.urandom(3).hex()
+        path.mkdir(mode=0o700)
+        return cls(path)
 
     @property
     def id(self) -> str:
@@ -91,17 +109,12 @@ class ProgramFolder:
     def _open(self, name: str, bind: bool) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)  # The user's program may have set a default.
-        folder = os.open(self.path, os.O_RDONLY)
-        path = str(self.path / name)
-        if len(os.fsencode(path)) > 100:  # The limit on a socket's path.
-            path = f"/proc/self/fd/{folder}/{name}"
         try:
-            (connection.bind if bind else connection.connect)(path)
+            with _short_path(self.path / name) as path:
+                (connection.bind if bind else connection.connect)(path)
         except OSError:
             connection.close()
             raise
-        finally:
-            os.close(folder)
         return connection
 
     def remove(self) -> None:

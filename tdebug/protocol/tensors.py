@@ -6,6 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 Number = int | float
+Landmark = Literal["min", "max", "nan"]  # An element that can be searched for.
+LANDMARKS: tuple[Landmark, ...] = ("min", "max", "nan")
 DENSE_LIMIT = 1 << 24  # The most elements that a sparse tensor is expanded to.
 
 
@@ -131,6 +133,11 @@ class Axes(Struct, frozen=True):
     tile: int | None = None
     row: int | None = None
     column: int | None = None
+
+
+def tile_footprint(size: tuple[int, int]) -> tuple[int, int]:
+    """The columns and lines that a tile of this size takes, with the label above it and the gap beside it."""
+    return max(size[0], 4) + 1, math.ceil(size[1] / 2) + 1
 
 
 class Picture(Struct, kw_only=True):

@@ -86,10 +86,13 @@ def encode(message: Any) -> bytes:
 
 
 def same_user(connection: socket.socket) -> bool:
-    if sys.platform == "linux":
-        _, uid, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    else:
-        _, uid = struct.unpack("2I", connection.getsockopt(0, 1, 76)[:8])  # LOCAL_PEERCRED on macOS and BSD.
+    try:
+        if sys.platform == "linux":
+            _, uid, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        else:
+            _, uid = struct.unpack("2I", connection.getsockopt(0, 1, 76)[:8])  # LOCAL_PEERCRED on macOS and BSD.
+    except OSError:  # macOS cannot tell once the peer has closed, which `tdebug ls` does at once.
+        return False
     return bool(uid == os.geteuid())
 
 

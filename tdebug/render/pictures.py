@@ -10,7 +10,7 @@ from rich.text import Text
 from tdebug.protocol.tensors import Picture, Tile
 from tdebug.render import plots
 from tdebug.render.tensors import index_text
-from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, figure, fit, flow
+from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, figure, fit, flow, safe
 
 LEVELS = 12
 Color = tuple[int, int, int]
@@ -114,7 +114,9 @@ def _photograph(picture: Picture, terminal: TerminalStyle) -> list[Text]:
 
 
 def _caption(tile: Tile, width: int, chosen: bool) -> Text:
-    text = f"{tile.channel}" + (" dead" if width >= len(f"{tile.channel} dead") else "∅") * tile.dead
+    text = str(tile.channel)
+    if tile.dead:
+        text += " dead" if width >= len(f"{text} dead") else "∅"
     return Text.assemble(
         (text, ("reverse " if chosen else "") + (SUSPECT if tile.dead else DIM)), fit("", width - len(text))
     )
@@ -188,7 +190,7 @@ def side_by_side(columns: list[list[Text]], width: int) -> list[Text]:
     """Each column is given `width` cells."""
     lines = []
     for row in range(max(map(len, columns))):
-        parts = [column[row].copy() if row < len(column) else Text() for column in columns]
+        parts = [safe(column[row]).copy() if row < len(column) else Text() for column in columns]
         for part in parts:
             part.truncate(width, pad=True)
         lines.append(Text("  ").join(parts))

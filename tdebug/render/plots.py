@@ -63,9 +63,14 @@ def bars(counts: Sequence[int], low: float, high: float, height: int, log: bool)
 
 
 def line(
-    values: Sequence[float], width: int, height: int, terminal: TerminalStyle, log: bool, ends: tuple[str, str],
+    values: Sequence[float],
+    width: int,
+    height: int,
+    terminal: TerminalStyle,
+    log: bool,
+    ends: tuple[str, str],
     limits: tuple[float, float] | None = None,
-) -> list[Text]:  # fmt: skip
+) -> list[Text]:
     """A NaN or Inf is marked along the top; on a log scale, so is a zero along the bottom."""
     width, height = max(4, width - MARGIN), max(2, height - 1)
     xs = [number / max(1, len(values) - 1) for number in range(len(values))]
@@ -75,7 +80,8 @@ def line(
     span = scale(high) - scale(low) if drawn else 0
     ys = tuple(min(1.0, max(0.0, (scale(y) - scale(low)) / span)) if span else 0.5 for _, y in drawn)
     rows = _canvas(tuple(x for x, _ in drawn), ys, width, height, "*" if terminal.ascii else "braille")
-    lines = _framed(rows, _label(high) * bool(drawn), _label(low) * bool(drawn), *ends)
+    top, bottom = (_label(high), _label(low)) if drawn else ("", "")
+    lines = _framed(rows, top, bottom, *ends)
     for x, y in zip(xs, values):
         if not math.isfinite(y) or (log and y <= 0):
             row, column = height - 1 if math.isfinite(y) else 0, MARGIN + round(x * (width - 1))

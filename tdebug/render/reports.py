@@ -1,6 +1,7 @@
 """Stops, findings, stacks, breakpoints and source."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -8,8 +9,17 @@ from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Orig
 from tdebug.render import tensors
 from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, location, wrap
 
-_TOKEN_STYLES = {"Keyword": GRADIENT, "String": GOOD, "Number": QUIET, "Comment": DIM, "Function": ACCENT,
-                 "Class": ACCENT, "Builtin": QUIET, "Decorator": DIM, "Word": GRADIENT}  # fmt: skip
+_TOKEN_STYLES = {
+    "Keyword": GRADIENT,
+    "String": GOOD,
+    "Number": QUIET,
+    "Comment": DIM,
+    "Function": ACCENT,
+    "Class": ACCENT,
+    "Builtin": QUIET,
+    "Decorator": DIM,
+    "Word": GRADIENT,
+}
 
 
 def position(stop: Stop) -> str:
@@ -27,38 +37,50 @@ def position(stop: Stop) -> str:
     return f"{stop.when} {name}"
 
 
-def stop_heading(stop: Stop, steps: bool) -> list[Text]:
+class StopHeading(NamedTuple):
+    """The parts of the line that announces a stop. Those that do not apply are empty."""
+
+    position: Text
+    phase: Text
+    step: Text
+    reason: Text
+    rank: Text
+    history: Text
+
+
+def stop_heading(stop: Stop, with_step: bool) -> StopHeading:
     style = FAULT if stop.reason == "fault" or stop.status else GOOD
-    why = {
+    reasons = {
         "breakpoint": f"breakpoint {stop.breakpoint or ''}".strip(),
         "interrupt": "interrupted",
         "fault": "fault",
-    }.get(stop.reason)
-    if stop.reason == "end" and stop.phase == "forward" and not stop.message:
-        why = "end of forward"
-    extras = ["" if stop.phase == "done" else stop.phase, f"step {stop.step}" * steps, why or ""]
-    extras.append("" if stop.rank is None else f"rank {stop.rank}")
-    return [
-        Text(position(stop), f"bold {style}"),
-        *(Text(extra, DIM) for extra in extras),
-        Text("history" * stop.history, SUSPECT),
-    ]
+    }
+    if stop.phase == "forward" and not stop.message:
+        reasons["end"] = "end of forward"
+    return StopHeading(
+        position=Text(position(stop), f"bold {style}"),
+        phase=Text("" if stop.phase == "done" else stop.phase, DIM),
+        step=Text(f"step {stop.step}" if with_step else "", DIM),
+        reason=Text(reasons.get(stop.reason, ""), DIM),
+        rank=Text("" if stop.rank is None else f"rank {stop.rank}", DIM),
+        history=Text("history" if stop.history else "", SUSPECT),
+    )
 
 
-def stop_lines(stop: Stop, width: int, steps: bool) -> list[Text]:
-    lines = flow([*stop_heading(stop, steps), Text(location(stop.file, stop.line), DIM)], width)
+def stop_lines(stop: Stop, width: int, with_step: bool) -> list[Text]:
+    lines = flow([*stop_heading(stop, with_step), Text(location(stop.file, stop.line), DIM)], width)
     if stop.source and not stop.finding and stop.phase != "done":
         lines.append(Text("    ").append_text(highlight(stop.source)[0]))
     for info in stop.outputs:
         lines += flow([Text(info.name, "bold"), *tensors.summary(info)], width, "    ")
-    return lines + stop_news(stop, width)
+    return lines + stop_details(stop, width)
 
 
-def stop_news(stop: Stop, width: int) -> list[Text]:
+def stop_details(stop: Stop, width: int) -> list[Text]:
     """What a stop has to say beyond where it is."""
     lines = wrap(stop.message, width, SUSPECT) if stop.message and stop.reason != "exit" else []
     lines += finding_lines(stop.finding, width) if stop.finding else []
-    return lines + [line for shown in stop.displays for line in tensors.shown(shown, width, named=True)]
+    return lines + [line for shown in stop.displays for line in tensors.evaluation_lines(shown, width, named=True)]
 
 
 def finding_title(finding: Finding) -> list[Text]:
@@ -134,7 +156,9 @@ def link_items(link: CallLink) -> list[Text]:
 
 def link_lines(link: CallLink, width: int, indent: str = "") -> list[Text]:
     lines = flow(link_items(link), width, indent)
-    return lines + [Text(indent + "    ").append_text(highlight(link.source)[0])] * bool(link.source)
+    if link.source:
+        lines.append(Text(indent + "    ").append_text(highlight(link.source)[0]))
+    return lines
 
 
 def stack_lines(links: list[CallLink], width: int) -> list[Text]:
@@ -152,12 +176,15 @@ def origin_lines(origin: Origin, width: int) -> list[Text]:
 
 
 def breakpoint_line(point: Breakpoint) -> Text:
-    facts = [
-        point.phase == "backward" and "in backward", point.condition and f"if {point.condition}",
-        point.temporary and "once", not point.enabled and "disabled", point.ignore and f"ignoring {point.ignore}",
-        point.hits and f"hit {point.hits}×",
-    ]  # fmt: skip
-    rest = "".join(f"  {fact}" for fact in facts if fact)
+    facts = {
+        "in backward": point.phase == "backward",
+        f"if {point.condition}": point.condition,
+        "once": point.temporary,
+        "disabled": not point.enabled,
+        f"ignoring {point.ignore}": point.ignore,
+        f"hit {point.hits}×": point.hits,
+    }
+    rest = "".join(f"  {fact}" for fact, holds in facts.items() if holds)
     return Text.assemble(
         (f"● {point.number} ", FAULT if point.enabled else DIM), f"{point.when} ", (point.pattern, "bold"), (rest, DIM)
     )
@@ -186,7 +213,8 @@ def source_lines(source: SourceText, height: int) -> list[Text]:
     return [
         Text.assemble(
             ("▶", f"bold {GOOD}") if n == here else " ",
-            (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM), colored[n][margin:],
+            (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
+            colored[n][margin:],
         )
         for n in shown
-    ]  # fmt: skip
+    ]

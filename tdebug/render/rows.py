@@ -22,19 +22,28 @@ from tdebug.render.text import (
     figure,
     fit,
     location,
+    printable,
     wrap,
 )
 
 NUMBER = 8
 _LANE_COLORS = (ACCENT, GRADIENT, GOOD, QUIET)
 _STATES = {
-    "ok": ("", ""), "zero": ("∅ zero", SUSPECT), "none": ("✗ no gradient", FAULT), "frozen": ("· frozen", DIM),
-    "nonfinite": ("✗ NaN or Inf", FAULT), "unknown": ("not kept", DIM),
-}  # fmt: skip
+    "ok": ("", ""),
+    "zero": ("∅ zero", SUSPECT),
+    "none": ("✗ no gradient", FAULT),
+    "frozen": ("· frozen", DIM),
+    "nonfinite": ("✗ NaN or Inf", FAULT),
+    "unknown": ("not kept", DIM),
+}
 _VERDICTS = {
-    "same": ("✓", GOOD), "rounding": ("≈", GOOD), "inherited": ("↓", SUSPECT), "diverges": ("✗", FAULT),
-    "unpaired": ("≠", SUSPECT), "unknown": ("?", DIM),
-}  # fmt: skip
+    "same": ("✓", GOOD),
+    "rounding": ("≈", GOOD),
+    "inherited": ("↓", SUSPECT),
+    "diverges": ("✗", FAULT),
+    "unpaired": ("≠", SUSPECT),
+    "unknown": ("?", DIM),
+}
 
 
 def _number(value: float | None, style: str = "") -> tuple[str, str]:
@@ -58,17 +67,16 @@ def _shape_fits(row: CallRow, room: int) -> bool:
     return len(_indent(row, room)) + 2 + min(len(row.label), 8) + 1 + len(dimensions(row.shape)) <= room
 
 
+def _call_mark(row: CallRow) -> tuple[str, str]:
+    if row.severity:
+        return SEVERITY[row.severity]
+    if row.nonfinite:
+        return "▲", SUSPECT
+    return ("✎", SUSPECT) if row.edited else (" ", "")
+
+
 def call_row(row: CallRow, width: int, columns: list[str], current: bool = False) -> Text:
-    mark = (
-        SEVERITY[row.severity]
-        if row.severity
-        else ("▲", SUSPECT)
-        if row.nonfinite
-        else ("✎", SUSPECT)
-        if row.edited
-        else " "
-    )
-    line = Text.assemble(("●", FAULT) if row.breakpoint else " ", ("▶", f"bold {GOOD}") if current else mark)
+    line = Text.assemble(("●", FAULT) if row.breakpoint else " ", ("▶", f"bold {GOOD}") if current else _call_mark(row))
     room = width - 2 - NUMBER * len(columns)
     fold = {"open": "▾ ", "closed": "▸ ", "": "· " if row.kind != "module" else "  "}[row.fold]
     indent = _indent(row, room)
@@ -93,13 +101,13 @@ def graph_row(row: GraphRow, width: int, lanes: int) -> Text:
     shape = dimensions(row.shape)
     room = width - line.cell_len - 1 - (NUMBER if row.grad is not None else 0)
     shape = " " + shape if len(shape) + 12 < room else ""
-    label = re.sub(r"Backward\d*", "", row.label)
+    label = re.sub(r"Backward\d*", "", printable(row.label))
     words = Text.assemble((f"▸ {label}" if row.folded else label, "bold" if row.folded else ""))
     spare = room - len(shape) - words.cell_len - 1
     if row.module and spare > 4:
         words.append(" " + fit(row.module, spare, tail=True).rstrip(), DIM)
     if row.leaves and room - len(shape) - words.cell_len > 6:
-        words.append(" ← " + ", ".join(row.leaves), GOOD)
+        words.append(" ← " + printable(", ".join(row.leaves)), GOOD)
     words.truncate(max(1, room - len(shape)), overflow="ellipsis", pad=True)
     line.append(" ").append_text(words).append(shape, ACCENT)
     return line.append(*_number(row.grad, GRADIENT)) if row.grad is not None else line
@@ -133,7 +141,9 @@ def curves(losses: list[Point], norms: list[Point], width: int, height: int, ter
             values = [v for p in points for v in ((p.low, p.high) if math.isfinite(p.last) else (p.last, p.last))]
             finite = [value for value in values if math.isfinite(value)]
             log = bool(finite) and min(finite) > 0 and max(finite) > 20 * min(finite)
-            lines.append(Text.assemble((name, "bold"), f"  {figure(points[-1].last, 4)}", ("  log scale" * log, DIM)))
+            lines.append(
+                Text.assemble((name, "bold"), f"  {figure(points[-1].last, 4)}", ("  log scale" if log else "", DIM))
+            )
             lines += plots.line(values, width, height // 2 - 1, terminal, log, ("step 0", str(points[-1].step)))
     return lines or wrap("The loss and the gradient norm appear here after the first backward pass.", width, DIM)
 
@@ -175,8 +185,9 @@ def divergence(comparison: Comparison, width: int) -> list[Text]:
                 f"Its {first.tensor} differs by {figure(first.relative)} (relative; at most {figure(first.max_abs)} in "
                 f"one element). {figure(first.inherited)} came in with its inputs; "
                 f"{figure(first.tolerance)} is allowed.",
-                width, indent="  ",
-            )  # fmt: skip
+                width,
+                indent="  ",
+            )
         lines += wrap(first.note, width, indent="  ") if first.note else []
     return lines + [line for note in comparison.notes for line in wrap(note, width, DIM)]
 

@@ -45,7 +45,7 @@ def summary(info: TensorInfo) -> list[Text]:
     return [*items, *_faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
 
 
-def shown(result: Evaluation, width: int, named: bool = False) -> list[Text]:
+def evaluation_lines(result: Evaluation, width: int, named: bool = False) -> list[Text]:
     label = [Text(f"{result.expression} =", "bold")] if named else []
     if result.error:
         lines = flow([*label, Text(result.error, FAULT)], width)
@@ -73,10 +73,13 @@ def table(tensors: list[TensorInfo], width: int, chosen: int | None = None) -> l
         mark = ("✗", FAULT) if stats and stats.nan else ("▲", SUSPECT) if stats and stats.inf else (" ", "")
         kind = signature(info.layout)
         line = Text.assemble(
-            mark, " ", (fit(info.name, names, tail=True), _ROLE_STYLES[info.role]), " ",
+            mark,
+            " ",
+            (fit(info.name, names, tail=True), _ROLE_STYLES[info.role]),
+            " ",
             (fit(kind if len(kind) <= kinds else kind.partition("[")[0] + "[…]", kinds), ACCENT),
             "".join(figures[name][number].rjust(cells[name] + spare) for name in columns),
-        )  # fmt: skip
+        )
         if number == chosen:
             line.stylize("reverse", 2, 2 + names)
         lines.append(line)
@@ -96,21 +99,26 @@ def facts(info: TensorInfo, width: int) -> list[Text]:
         items += [labelled("stride", layout.stride), labelled("offset", layout.offset)]
         items += [Text(order, "" if layout.contiguous else SUSPECT), size_in_bytes(layout.numel * layout.itemsize)]
     items += [layout.kind, info.relation]
-    items.append(labelled("grad_fn", info.grad_fn) if info.grad_fn else "requires grad" * layout.requires_grad)
+    if info.grad_fn or layout.requires_grad:
+        items.append(labelled("grad_fn", info.grad_fn) if info.grad_fn else "requires grad")
     lines = flow(items, width)
     if stats:
         share = f" ({stats.zeros / layout.numel:.0%})" if stats.zeros and 0 < stats.zeros <= layout.numel else ""
         figures = [labelled(name, figure(getattr(stats, name), 4)) for name in _FIGURES]
         figures.append(labelled("zeros", f"{stats.zeros}{share}"))
         figures += [
-            labelled("NaN", stats.nan, FAULT * bool(stats.nan)),
-            labelled("Inf", stats.inf, SUSPECT * bool(stats.inf)),
+            labelled("NaN", stats.nan, FAULT if stats.nan else ""),
+            labelled("Inf", stats.inf, SUSPECT if stats.inf else ""),
         ]
         lines += flow([*figures, Text(f"({stats.note})" if stats.note else "", DIM)], width)
     return lines + [line for note in filter(None, [info.missing, *info.notes]) for line in wrap(note, width, SUSPECT)]
 
 
-def about(detail: CallDetail, width: int) -> list[Text]:
+def call_title(detail: CallDetail) -> Text:
+    return Text.assemble((detail.title, "bold"), "  ", (detail.settings, DIM))
+
+
+def call_notes(detail: CallDetail, width: int) -> list[Text]:
     notes = [Text(note, SUSPECT) for note in detail.notes]
     return flow([*(Text(other, DIM) for other in detail.others), *notes], width)
 
@@ -137,9 +145,7 @@ def strides(info: TensorInfo, width: int) -> list[Text]:
     if layout.offset:
         remarks.append(f"It starts {layout.offset} slots into its storage.")
     if info.relation:
-        remarks.append(
-            f"This call returned {info.relation}." if "written" not in info.relation else "This call wrote in place."
-        )
+        remarks.append(f"This call's result is {info.relation}.")
     if info.shares:
         remarks.append(f"It shares its storage with: {', '.join(info.shares)}.")
     return lines + [line for remark in remarks for line in wrap(remark, width)]
@@ -154,10 +160,11 @@ def _diagram(layout: Layout, letters: list[str], width: int) -> list[Text]:
     cell = max(len(str(last)), 4) + 1
     shown_columns = range(min(columns, max(1, (width - 8) // cell), 8))
     lines = [Text(" " * 6 + "".join(f"{f'{letters[-1]}={column}':>{cell}}" for column in shown_columns), DIM)]
+    more = " …" if columns > len(shown_columns) else ""
     for row in range(min(rows, 3)):
         slots = "".join(f"{layout.offset + row * down + column * across:>{cell}}" for column in shown_columns)
         label = f"{letters[-2]}={row}" if len(letters) > 1 else "slot"
-        lines.append(Text.assemble((f"{label:>5} ", DIM), (slots, ACCENT), " …" * (columns > len(shown_columns))))
+        lines.append(Text.assemble((f"{label:>5} ", DIM), (slots, ACCENT), more))
     span = max(8, min(width - 18, 64))
     first = max(0, layout.offset - span // 4)
     steps = [(size, step) for size, step in zip(layout.shape, layout.stride) if 0 < step < span and size > 1]
@@ -165,7 +172,8 @@ def _diagram(layout: Layout, letters: list[str], width: int) -> list[Text]:
     for size, step in steps:
         reach = {slot + n * step for slot, n in itertools.product(reach, range(min(size, span))) if slot < first + span}
     strip = "".join("█" if slot in reach else "·" for slot in range(first, min(first + span, last + 1)))
-    return [*lines, Text.assemble((f"storage from {first} ", DIM), (strip, ACCENT), "…" * (last >= first + span))]
+    more = "…" if last >= first + span else ""
+    return [*lines, Text.assemble((f"storage from {first} ", DIM), (strip, ACCENT), more)]
 
 
 def histogram(counted: Histogram, width: int, height: int, log: bool) -> list[Text]:
@@ -176,7 +184,9 @@ def histogram(counted: Histogram, width: int, height: int, log: bool) -> list[Te
             Text.assemble(f"{value:>{pad}} ", (f"{count:>9} ", DIM), ("█" * max(1, round(room * count / most)), ACCENT))
             for value, count in zip(counted.values, counted.counts)
         ]
-        return lines + [Text(f"{'others':>{pad}} {counted.others:>9}", DIM)] * bool(counted.others)
+        if counted.others:
+            lines.append(Text(f"{'others':>{pad}} {counted.others:>9}", DIM))
+        return lines
     if len(counted.counts) == 1:
         lines = wrap(f"Every finite element is {figure(counted.low, 6)}.", width, DIM)
     else:

@@ -20,15 +20,29 @@ SEVERITY = {"error": ("✗", FAULT), "warning": ("▲", SUSPECT), "note": ("·",
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_ASCII = re.compile("[^\x00-\x7f]")
-_ASCII = {
-    glyph: plain
-    for glyphs, plain in {
-        "─━": "-", "│┃▏▕": "|", "╭╮╰╯┌┐└┘├┤┬┴┼": "+", "●•": "*", "○": "o", "▶▸→›": ">", "←‹": "<", "▾↓": "v", "↑": "^",
-        "×": "x", "…": "~", "·": ".", "✗": "X", "▲": "!", "✓": "=", "✎": "e", "█▇▆▅▀": "#", "▄▃▂▁": "_", "∅": "0",
-        "≈": "~", "≠": "#", "\xa0": " ",
-    }.items()
-    for glyph in glyphs
-}  # fmt: skip
+_GLYPHS_BY_ASCII = {
+    "-": "─━",
+    "|": "│┃▏▕",
+    "+": "╭╮╰╯┌┐└┘├┤┬┴┼",
+    "*": "●•",
+    "o": "○",
+    ">": "▶▸→›",
+    "<": "←‹",
+    "v": "▾↓",
+    "^": "↑",
+    "x": "×",
+    "~": "…≈",
+    ".": "·",
+    "X": "✗",
+    "!": "▲",
+    "=": "✓",
+    "e": "✎",
+    "#": "█▇▆▅▀≠",
+    "_": "▄▃▂▁",
+    "0": "∅",
+    " ": "\xa0",
+}
+_ASCII = {glyph: plain for plain, glyphs in _GLYPHS_BY_ASCII.items() for glyph in glyphs}
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
 
@@ -69,11 +83,16 @@ def to_ascii(text: str) -> str:
     return _NOT_ASCII.sub(lambda found: _ASCII.get(found[0]) or "?" * cell_len(found[0]), text)
 
 
+def printable(text: str) -> str:
+    """One visible cell for each control character. Call it before measuring, since those measure as no cells."""
+    return _CONTROL.sub(lambda found: " " if found[0] in "\t\n" else "\ufffd", text)
+
+
 def safe(line: Text) -> Text:
     """The same line with no control character, so that no name or repr can command the terminal."""
     if _CONTROL.search(line.plain):
         line = line.copy()
-        line.plain = _CONTROL.sub(lambda found: " " if found[0] in "\t\n" else "\ufffd", line.plain)
+        line.plain = printable(line.plain)
     return line
 
 
@@ -111,11 +130,12 @@ def location(file: str | None, line: int | None) -> str:
     if not file:
         return ""
     inside = file.startswith(os.getcwd() + os.sep) and "-packages" not in file
-    return f"{os.path.relpath(file) if inside else os.path.basename(file)}:{line}"
+    return printable(f"{os.path.relpath(file) if inside else os.path.basename(file)}:{line}")
 
 
 def fit(text: str, width: int, tail: bool = False) -> str:
     """Exactly `width` cells: padded, or cut with an ellipsis. With `tail` the end is the part kept."""
+    text = printable(text)
     if cell_len(text) > width:
         text = text[-width:] if tail else text[:width]
         while text and cell_len(text) >= width:
@@ -128,7 +148,7 @@ def wrap(text: str, width: int, style: str = "", indent: str = "") -> list[Text]
     parts = [
         part
         for line in text.expandtabs(4).split("\n")
-        for part in textwrap.wrap(line, max(8, width - len(indent)), break_on_hyphens=False) or [""]
+        for part in textwrap.wrap(printable(line), max(8, width - len(indent)), break_on_hyphens=False) or [""]
     ]
     return [Text(indent + part, style) for part in parts]
 
@@ -137,16 +157,24 @@ def flow(items: Sequence[Text | str], width: int, indent: str = "") -> list[Text
     """Items side by side, on as many lines as keep each one whole."""
     lines: list[Text] = []
     for item in items:
-        part = Text(item) if isinstance(item, str) else item
-        if not part:
+        original = Text(item) if isinstance(item, str) else item
+        if not (part := safe(original)):
             continue
         if lines and lines[-1].cell_len + 2 + part.cell_len <= width:
             lines[-1].append("  ").append_text(part)
         elif len(indent) + part.cell_len <= width:
             lines.append(Text(indent).append_text(part))
         else:
-            lines += wrap(part.plain, width, str(part.style), indent)
+            lines += wrap(original.plain, width, str(part.style), indent)
     return lines
+
+
+def definition(term: Text, meaning: str, column: int, width: int) -> list[Text]:
+    """A term, and its meaning from `column` on: beside the term if there is room, or else under it."""
+    first, *rest = wrap(meaning, width, indent=" " * column)
+    if term.cell_len >= column:
+        return [term, first, *rest]
+    return [Text.assemble(term, first[term.cell_len :]), *rest]
 
 
 def labelled(label: str, value: object, style: str = "") -> Text:

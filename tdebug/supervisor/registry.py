@@ -10,6 +10,16 @@ STARTUP_SECONDS = 60
 LOG_SECONDS = 7 * 24 * 3600
 
 
+def process_lives(folder: ProgramFolder) -> bool:
+    import psutil  # Not at the top, where it would delay the start of every program.
+
+    entry = folder.entry()
+    try:
+        return entry is not None and psutil.Process(entry.pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _answers(folder: ProgramFolder, entry: ProgramEntry) -> bool:
     """A process id can be reused, so a program that has begun to listen must still be listening."""
     try:
@@ -35,9 +45,17 @@ def alive() -> list[ProgramEntry]:
             path.unlink(missing_ok=True)
         elif (entry := folder.entry()) and _answers(folder, entry):
             entries.append(entry)
-        elif entry and not _supervised(folder) or (path / "launch").exists() and not entry and age > STARTUP_SECONDS:
+        elif _abandoned(folder, entry, age):
             folder.remove()
     return sorted(entries, key=lambda entry: (entry.group, entry.rank or 0, entry.pid))
+
+
+def _abandoned(folder: ProgramFolder, entry: ProgramEntry | None, age: float) -> bool:
+    """Whether a program that does not answer has died, with nobody left to remove its folder."""
+    if entry is None:
+        return (folder.path / "launch").exists() and age > STARTUP_SECONDS
+    restarting = entry.state == "loading" and age < STARTUP_SECONDS and process_lives(folder)
+    return not (restarting or _supervised(folder))
 
 
 def _supervised(folder: ProgramFolder) -> bool:

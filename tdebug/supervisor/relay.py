@@ -23,6 +23,7 @@ OUTPUT_LIMIT = 32 << 20
 BACKLOG_LIMIT = 20_000
 FIRST_CLIENT_SECONDS = 60
 GRACE_SECONDS = 1.0
+_DROPPED = wire.Output(b"\ntdebug: some output was dropped here, because it was not read in time\n", stderr=True)
 
 
 class Supervisor:
@@ -35,7 +36,7 @@ class Supervisor:
         self._outboxes: list[queue.SimpleQueue[Any]] = []
         self._writers: list[threading.Thread] = []
         self._lock = threading.RLock()
-        self._met = threading.Event()
+        self._had_client = threading.Event()
         self._ended: wire.Ended | None = None
         self._terminated = False
         self._terminal: int | None = None
@@ -48,9 +49,13 @@ class Supervisor:
             (out, their_out), (error, their_error) = os.pipe(), os.pipe()
             self._streams, ends = {out: False, error: True}, [os.dup(0 if keep_stdin else null), their_out, their_error]
         self._program = subprocess.Popen(
-            command, stdin=ends[0], stdout=ends[1], stderr=ends[2], start_new_session=True,
+            command,
+            stdin=ends[0],
+            stdout=ends[1],
+            stderr=ends[2],
+            start_new_session=True,
             preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if pty else None,
-        )  # fmt: skip
+        )
         self.pid = self._program.pid
         for end in set(ends):
             os.close(end)
@@ -66,11 +71,11 @@ class Supervisor:
             select.select(list(self._streams), [], [], 0.05)
             self._drain()
         self._drain()
-        if self._terminated or self._program.returncode < 0:  # Its DataLoader workers, say.
+        if self._terminated or self._program.returncode < 0:  # End what it started, such as DataLoader workers.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-        self._met.wait(0 if self._terminated else FIRST_CLIENT_SECONDS)
-        ended = wire.Ended(self._program.returncode, self._where() if self._program.returncode < 0 else "")
+        self._had_client.wait(0 if self._terminated else FIRST_CLIENT_SECONDS)
+        ended = wire.Ended(self._program.returncode, self._crash_location() if self._program.returncode < 0 else "")
         with self._lock:
             if not self._outboxes and not self._terminated:
                 with suppress(OSError):
@@ -82,7 +87,7 @@ class Supervisor:
                 outbox.put(ended)
                 outbox.put(None)
         for writer in self._writers:
-            writer.join(10)
+            writer.join(10 if self._terminated else None)  # A front end may be suspended for a long time.
 
     def _drain(self) -> None:
         with self._lock:
@@ -92,7 +97,7 @@ class Supervisor:
                         data = os.read(stream, 1 << 16)
                     except BlockingIOError:
                         break
-                    except OSError:  # A pty reports its end as EIO.
+                    except OSError:  # On Linux, a pty reports its end as EIO.
                         data = b""
                     if not data:
                         del self._streams[stream]
@@ -101,8 +106,9 @@ class Supervisor:
 
     def _keep(self, piece: wire.Output) -> None:
         for outbox in self._outboxes:
-            if outbox.qsize() < BACKLOG_LIMIT:  # A front end that has stopped reading misses some.
-                outbox.put(piece)
+            waiting = outbox.qsize()
+            if waiting <= BACKLOG_LIMIT:  # A front end that has stopped reading misses the rest.
+                outbox.put(piece if waiting < BACKLOG_LIMIT else _DROPPED)
         last = self._output[-1] if self._output else None
         if last and last.stderr == piece.stderr and len(last.data) < 1 << 14:
             self._output[-1] = wire.Output(last.data + piece.data, piece.stderr)
@@ -137,7 +143,7 @@ class Supervisor:
             self._outboxes.append(outbox)
             writer.start()
             self._writers = [*filter(threading.Thread.is_alive, self._writers), writer]
-        self._met.set()
+        self._had_client.set()
         while (message := channel.receive()) is not None:
             if isinstance(message, wire.Terminate):
                 self._terminate()
@@ -156,32 +162,37 @@ class Supervisor:
     def _resize(self, size: wire.Resize) -> None:
         if self._terminal is not None:
             rows, columns = (max(1, min(side, 9999)) for side in (size.rows, size.columns))
-            fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+            with suppress(OSError):  # macOS refuses once the program has closed its end.
+                fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def _terminate(self) -> None:
         def escalate() -> None:
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if self._program.returncode is None:
-                    with suppress(ProcessLookupError):
+                    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
                         os.killpg(self.pid, number)
                     time.sleep(GRACE_SECONDS)
 
         self._terminated = True
         threading.Thread(target=escalate, daemon=True).start()
 
-    def _where(self) -> str:
+    def _crash_location(self) -> str:
         try:
             stack = self._folder.crash.read_text(errors="replace")
             position = self._folder.position.read_bytes().partition(b"\0")[0].decode(errors="replace")
         except OSError:
             return ""
-        ours = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-        standard = os.path.dirname(os.__file__) + os.sep
         for file, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', stack):
-            library = file.startswith((ours, "<")) or "/torch/" in file or file.startswith(standard)
-            if not library or ("-packages" in file and "/torch/" not in file and not file.startswith(ours)):
+            if _is_worth_naming(file):
                 return f"at {file}:{line} in {function}; {position}"
         return position
+
+
+def _is_worth_naming(file: str) -> bool:
+    """Whether a frame of a crash's stack is outside tdebug, torch and the standard library."""
+    ours = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+    standard = file.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in file
+    return not (standard or file.startswith((ours, "<")) or "/torch/" in file)
 
 
 def describe_end(ended: wire.Ended) -> str:

@@ -2,52 +2,72 @@
 
 import os
 
-from msgspec.structs import astuple
 from rich.text import Text
 
 from tdebug.client.debuggee import Debuggee
+from tdebug.protocol.views import Status
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT
+from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, safe
 
-_RANK_MARKS = {"paused": "", "running": "…", "exited": "✗"}
+Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
 
 
 def header(debuggee: Debuggee, width: int, busy: str) -> Text:
-    """Where there is too little room, the least important parts go first."""
     status = debuggee.status
-    target = os.path.basename(status.target.partition("(")[0]) if not status.target.startswith("hf:") else status.target
-    left = [(0, Text("tdebug", f"bold {ACCENT}")), (2, Text(target, "bold"))]
-    left += [
-        (9 if number else 6, Text(part, DIM if number else "")) for number, part in enumerate(astuple(status.model))
-    ]
-    left.append((1, Text(f"guessed {' and '.join(status.guesses)}" if status.guesses else "", SUSPECT)))
-    left.append((3, Text("recording" * (status.kind == "saved"), SUSPECT)))
-    if len(debuggee.ranks) > 1:
-        ranks = Text("ranks", DIM)
-        for rank in debuggee.ranks:
-            stop = rank.status.stop
-            faulty = rank.status.state == "paused" and stop and stop.finding and stop.finding.severity == "error"
-            label = f"{rank.status.rank}{'!' if faulty else _RANK_MARKS.get(rank.status.state, '')}"
-            ranks.append(" ").append(
-                label, ("reverse " if rank is debuggee.current else "") + (FAULT if faulty else "")
-            )
-        left.append((1, ranks))
-    right = [(0, Text(busy, SUSPECT))]
-    if status.state in ("paused", "exited") and status.stop:
-        where, *extras = reports.stop_heading(status.stop, status.kind == "run")
-        calm = status.state == "paused" and status.stop.phase != "done" and status.stop.reason != "fault"
-        right += [(0, Text.assemble(("paused " * calm, DIM), where))]
-        right += [(1 if extra.plain in ("history", status.stop.phase) else 4, extra) for extra in extras]
-        right.append((8, Text("" if status.stop.call is None else f"call {status.stop.call}", DIM)))
-    elif status.state == "refused":
-        right.append((0, Text("a question", SUSPECT) if status.question else Text("cannot open it", FAULT)))
-    else:
-        right += [
-            (0, Text(status.activity + "…", SUSPECT)),
-            (2, Text(f"step {status.step}" * (status.kind == "run"), DIM)),
-        ]
+    left, right = [*_subject(status), (1, _ranks(debuggee))], [(0, Text(busy, SUSPECT)), *_situation(status)]
     for limit in range(9, -1, -1):
-        first, last = (Text("  ").join(part for rank, part in side if part and rank <= limit) for side in (left, right))
+        first, last = (_joined(side, limit) for side in (left, right))
         if first.cell_len + last.cell_len + 4 <= width:
             break
     return Text.assemble(" ", first, " " * max(2, width - first.cell_len - last.cell_len - 2), last)
+
+
+def _joined(parts: list[Part], limit: int) -> Text:
+    return safe(Text("  ").join(text for priority, text in parts if text and priority <= limit))
+
+
+def _subject(status: Status) -> list[Part]:
+    target = status.target if status.target.startswith("hf:") else os.path.basename(status.target.partition("(")[0])
+    model = status.model
+    return [
+        (0, Text("tdebug", f"bold {ACCENT}")),
+        (2, Text(target, "bold")),
+        (6, Text(model.name)),
+        *((9, Text(detail, DIM)) for detail in (model.mode, model.device, model.dtype)),
+        (1, Text(f"guessed {' and '.join(status.guesses)}" if status.guesses else "", SUSPECT)),
+        (3, Text("recording" if status.kind == "saved" else "", SUSPECT)),
+    ]
+
+
+def _ranks(debuggee: Debuggee) -> Text:
+    if len(debuggee.ranks) == 1:
+        return Text()
+    line = Text("ranks", DIM)
+    for rank in debuggee.ranks:
+        status = rank.status
+        finding = status.stop.finding if status.state == "paused" and status.stop else None
+        faulty = finding is not None and finding.severity == "error"
+        mark = "!" if faulty else "✗" if rank.ended else "…" if status.state == "running" else ""
+        style = ("reverse " if rank is debuggee.current else "") + (FAULT if faulty else "")
+        line.append(" ").append(f"{status.rank}{mark}", style)
+    return line
+
+
+def _situation(status: Status) -> list[Part]:
+    stop = status.stop
+    if status.state == "refused":
+        return [(0, Text("a question", SUSPECT) if status.question else Text("cannot open it", FAULT))]
+    if status.state not in ("paused", "exited") or stop is None:
+        step = f"step {status.step}" if status.kind == "run" else ""
+        return [(0, Text(status.activity + "…", SUSPECT)), (2, Text(step, DIM))]
+    heading = reports.stop_heading(stop, with_step=status.kind == "run")
+    ordinary = status.state == "paused" and stop.phase != "done" and stop.reason != "fault"
+    return [
+        (0, Text.assemble(("paused " if ordinary else "", DIM), heading.position)),
+        (1, heading.phase),
+        (4, heading.step),
+        (4, heading.reason),
+        (4, heading.rank),
+        (1, heading.history),
+        (8, Text("" if stop.call is None else f"call {stop.call}", DIM)),
+    ]

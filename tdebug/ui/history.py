@@ -13,7 +13,7 @@ class History:
         self._lines: list[str] = []
         with suppress(OSError):
             self._lines = self._path.read_text("utf-8", "replace").splitlines()[-LIMIT:]
-        self._place = len(self._lines)
+        self._position = len(self._lines)
 
     def add(self, line: str) -> None:
         if self._lines[-1:] != [line]:
@@ -21,8 +21,8 @@ class History:
             with suppress(OSError):  # A read-only home is no reason to stop debugging.
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._path.write_text("\n".join(self._lines[-LIMIT:]) + "\n", "utf-8", "replace")
-        self._place = len(self._lines)
+        self._position = len(self._lines)
 
     def recall(self, step: int) -> str:
-        self._place = max(0, min(self._place + step, len(self._lines)))
-        return self._lines[self._place] if self._place < len(self._lines) else ""
+        self._position = max(0, min(self._position + step, len(self._lines)))
+        return self._lines[self._position] if self._position < len(self._lines) else ""

@@ -1,160 +1,122 @@
-"""What each key and click does."""
+"""Takes each key and click to the action that it stands for."""
 
-import dataclasses
-import threading
 from collections import deque
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from textual import events
+from textual.app import App
 
-from tdebug.client.console import Console
-from tdebug.render.text import DIM, safe
-from tdebug.ui.desk import Desk
-from tdebug.ui.keys import COMMAND_KEYS
-from tdebug.ui.page import MOVES, SIDES, Page
+from tdebug.ui import actions
+from tdebug.ui.controller import MainController
+from tdebug.ui.dialogs import KeyDialog
+from tdebug.ui.panes.base import Pane
 
-_NAVIGATION = {*MOVES, *SIDES, "pageup", "pagedown", "home", "end", "enter"}
-_AT_CURSOR = {*_NAVIGATION, "b", "u"}
+_MOVING_KEYS = actions.keys_of("Moving")
+
+
+def _timing(key: str) -> actions.Timing:
+    if key in _MOVING_KEYS:
+        return "at_cursor"
+    action = actions.find(key, *actions.GLOBAL)
+    return action.timing if action else "now"
 
 
 class Keyboard:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    """Textual's bindings are not used: with them, a key can arrive before the dialog that the last key opened."""
+
+    def __init__(self, app: App[Any], controller: MainController) -> None:
+        self._app, self._controller = app, controller
         self._waiting: deque[str] = deque()
-        panes = self._panes = desk.panes
-        panes.calls_box.clicked, panes.detail_box.clicked = self._click_calls, self._click_detail
-        panes.calls_box.scrolled = partial(self._wheel, panes.calls.key)
-        panes.detail_box.scrolled = partial(self._wheel, lambda key: panes.page.key(key))
-        desk.box.log.clicked = lambda x, y: desk.open_prompt(":")
+        workspace = self._workspace = controller.workspace
+        workspace.calls_box.on_clicked, workspace.detail_box.on_clicked = self._click_calls, self._click_detail
+        workspace.calls_box.on_scrolled = partial(self._wheel, workspace.calls)
+        workspace.detail_box.on_scrolled = lambda lines: self._wheel(workspace.detail, lines)
+        controller.console.log.on_clicked = lambda x, y: controller.action_prompt("console")
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting
 
     def take(self, event: events.Key) -> bool:
-        """False if the key is for Textual: the input line's, or the command palette's."""
-        desk = self._desk
-        if desk.typing and event.key.startswith("alt+") and event.character:  # Escape, and a key hard on its heels.
-            self.take(events.Key("escape", None))
-        if event.key == "ctrl+c":
-            threading.Thread(target=desk.debuggee.interrupt, daemon=True).start()
-            if desk.debuggee.status.state == "loading" or (
-                desk.debuggee.status.state != "running" and desk.runner.idle
-            ):
-                desk.say("there is nothing to pause; q quits", DIM)
-        elif not desk.typing and event.key != "ctrl+p":
-            key = event.character if event.is_printable and event.character else event.key
-            if key in _AT_CURSOR or (self._waiting and key in COMMAND_KEYS):
-                self._waiting.append(key)
-                self.catch_up()
-            else:
-                self.press(key)
-        elif event.key == "escape" or (event.key == "enter" and desk.box.mode == "/"):
-            desk.box.prompt.post_message(event)
-            desk.close_prompt()
-            if event.key == "escape" and desk.box.mode == "/":
-                desk.filter("")
+        """False if the key is for one of Textual's widgets: the input line, a form or the palette."""
+        screen, action = self._app.screen, actions.find(event.key, *actions.GLOBAL)
+        if action and action.name == "suspend":
+            self.press(event.key)
+        elif isinstance(screen, KeyDialog):
+            screen.press(event.key)
+        elif screen is not self._app.screen_stack[0]:
+            return False
+        elif self._controller.console.is_open:
+            return self._take_in_prompt(event)
+        else:
+            key = event.character if event.is_printable and event.character and event.key != "space" else event.key
+            self._press_in_turn(actions.ALIASES.get(key, key))
+        return True
+
+    def _take_in_prompt(self, event: events.Key) -> bool:
+        controller, console = self._controller, self._controller.console
+        if event.key.startswith("alt+") and event.character:  # The terminal joined Escape and the key after it.
+            self._take_in_prompt(events.Key("escape", None))
+            return self.take(event)
+        if _timing(event.key) == "in_prompt":
+            self.press(event.key)
+        elif event.key == "escape" or (event.key == "enter" and console.mode == "filter"):
+            console.prompt.post_message(event)  # It may still have earlier keys to handle, but later ones are ours.
+            controller.close_prompt()
+            if event.key == "escape" and console.mode == "filter":
+                controller.set_filter("")
         else:
             return False
         return True
 
+    def _press_in_turn(self, key: str) -> None:
+        if _timing(key) in ("in_order", "at_cursor"):
+            self._waiting.append(key)
+            self.catch_up()
+        else:
+            self.press(key)
+
     def catch_up(self) -> None:
         """Keys typed ahead wait for the cursor to follow the moves before them."""
-        while self._waiting and (self._waiting[0] in COMMAND_KEYS or self._desk.cursor_is_placed):
+        while self._waiting and (_timing(self._waiting[0]) == "in_order" or self._controller.cursor_is_placed):
             self.press(self._waiting.popleft())
 
     def press(self, key: str) -> None:
-        desk, panes = self._desk, self._panes
-        if key in COMMAND_KEYS:
-            desk.box.fresh = 0
-            desk.command(COMMAND_KEYS[key])
-            return
-        if key in ("b", "u"):
-            self._at_cursor(key)
-        elif key in (":", "/", ">"):
-            desk.open_prompt(key)
-        elif key.isdecimal() and 0 < int(key) <= len(panes.pages):
-            self._show(panes.pages[int(key) - 1])
-        elif key in ("tab", "shift+tab"):
-            panes.in_detail = not panes.in_detail
-        elif key in _NAVIGATION and not panes.in_detail:
-            panes.calls.key(key)
-        elif not panes.page.key(key):
-            self._screen_key(key)
-        panes.paint_calls()
-        desk.refresh()
+        """Arrow keys go to the pane with the focus, and letters to the pane that is showing, or else the controller."""
+        pane = self._workspace.focused if key in _MOVING_KEYS else self._workspace.detail
+        if action := actions.find(key, pane.name, "Moving", mode=pane.mode):
+            action.perform(pane, key)
+        elif action := actions.find(key, *actions.GLOBAL):
+            action.perform(self._controller, key)
+        if action and action.name != "command":  # A command's result brings its own refresh.
+            self._repaint()
 
-    def _screen_key(self, key: str) -> None:
-        desk, panes = self._desk, self._panes
-        debuggee, context = desk.debuggee, desk.context
-        if key in ("q", "ctrl+q", "ctrl+d"):
-            desk.quit()
-        elif key == "?":
-            from tdebug.ui.dialogs import Help
-
-            desk.app.push_screen(
-                Help(Console(debuggee, context.terminal, min(desk.app.size.width, 100) - 3, 0).run("help").lines)
-            )
-        elif key == "z":
-            desk.zoomed = not desk.zoomed
-            panes.in_detail |= desk.zoomed and panes.page is not panes.pages[0]
-        elif key == "F":
-            panes.definition = not panes.definition
-        elif key == "t":
-            desk.console.terminal = context.terminal = dataclasses.replace(
-                context.terminal, dark=not context.terminal.dark
-            )
-            desk.app.theme = "ansi-dark" if context.terminal.dark else "ansi-light"
-        elif key == "y":
-            row, lines = panes.calls.row, panes.detail_box.content.lines
-            whole = panes.in_detail or row is None
-            text = row.pattern if row and not whole else "\n".join(safe(line).plain.rstrip() for line in lines)
-            desk.app.copy_to_clipboard(text)
-            desk.say(f"copied {'the pane' if whole else text}", DIM)
-        elif key == "#":
-            debuggee.current = debuggee.ranks[(debuggee.ranks.index(debuggee.current) + 1) % len(debuggee.ranks)]
-            desk.status_changed()
-        elif key == "escape":
-            desk.zoomed, desk.box.fresh, context.pinned = False, 0, None
-            if panes.calls.filter:
-                desk.filter("")
-
-    def _show(self, page: Page) -> None:
-        panes = self._panes
-        panes.in_detail |= self._desk.zoomed or page is panes.page
-        panes.chosen, panes.training = page, False
-
-    def _at_cursor(self, key: str) -> None:
-        desk, row, status = self._desk, self._panes.calls.row, self._desk.debuggee.status
-        if row is None or not row.pattern:
-            return
-        flags = "--backward " * bool(status.stop and status.stop.phase == "backward")
-        if key == "u" and row.kind == "module":
-            desk.command(f"until {row.pattern}")
-        elif key == "u":
-            desk.command(f"tbreak {flags}{row.pattern}")
-            desk.command("continue")
-        elif numbers := [str(point.number) for point in status.breakpoints if point.pattern == row.pattern]:
-            desk.command(f"delete {' '.join(numbers)}")
-        else:
-            desk.command(f"break {flags}{row.pattern}")
+    def _repaint(self) -> None:
+        self._workspace.paint_calls()
+        self._controller.refresh()
 
     def _click_calls(self, x: int, y: int) -> None:
-        calls = self._panes.calls
-        self._panes.in_detail = False
-        self._desk.close_prompt()
-        if 0 <= y < calls.scroller.height:
-            again = calls.scroller.top + y == calls.scroller.cursor
-            calls.move(calls.scroller.top + y)
-            self.press("b" if x == 0 else "enter" if again else "")
+        calls, cursor = self._workspace.calls, self._workspace.calls.state.cursor
+        self._workspace.detail_focused = False
+        self._controller.close_prompt()
+        if 0 <= y < cursor.height:
+            calls.move_to(cursor.top + y)
+            if x == 0:  # The column of breakpoints.
+                self._controller.action_toggle_breakpoint()
+            elif cursor.top + y == cursor.row:
+                calls.action_open()
+        self._repaint()
 
     def _click_detail(self, x: int, y: int) -> None:
-        self._desk.close_prompt()
-        if y < 0 and (page := self._panes.tab_at(x)):
-            self._show(page)
+        self._controller.close_prompt()
+        if y < 0 and (tab := self._workspace.tab_at(x)):
+            self._controller.show(tab)
         else:
-            self._panes.in_detail = True
-            self._panes.page.click(x, y)
-        self.press("")
+            self._workspace.detail_focused = True
+            self._workspace.detail.click(x, y)
+        self._repaint()
 
-    def _wheel(self, press: Callable[[str], bool], lines: int) -> None:
-        for _ in range(abs(lines)):
-            press("down" if lines > 0 else "up")
-        self.press("")
+    def _wheel(self, pane: Pane[Any], lines: int) -> None:
+        pane.action_move_row(lines)
+        self._repaint()

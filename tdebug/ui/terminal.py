@@ -7,13 +7,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from rich.text import Text
-
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
-from tdebug.render.text import TerminalStyle, safe
-from tdebug.ui.app import Debugger
+from tdebug.render.text import TerminalStyle, printable
+from tdebug.ui.app import DebuggerApp
+from tdebug.ui.controller import ExitReason
 
 EXIT_SECONDS = 2
 REPEATED_LINES = 20
@@ -22,9 +21,8 @@ REPEATED_LINES = 20
 def show_screen(
     debuggee: Debuggee, commands: list[str], ascii: bool, theme: str | None, can_relaunch: bool
 ) -> int | None:
-    """Returns the exit status, or None if the program has gone and the user wants it started again."""
-    app = Debugger(debuggee, TerminalStyle.of_terminal(True, ascii, theme), commands)
-    app.desk.can_relaunch = can_relaunch
+    """Returns the exit status, or None if the program has ended and the user wants it started again."""
+    app = DebuggerApp(debuggee, TerminalStyle.of_terminal(True, ascii, theme), commands, can_relaunch)
     signalled: list[int] = []
 
     def hang_up(number: int) -> None:
@@ -40,23 +38,30 @@ def show_screen(
         await app.run_async()
 
     asyncio.new_event_loop().run_until_complete(run())
-    status, choice = debuggee.status, app.return_value
-    if choice == "again":
+    reason, rank, status = app.return_value, debuggee.current, debuggee.status
+    ended = debuggee.ended  # Asked first, as the status of a program that we end is not its own.
+    exit_status = debuggee.exit_status
+    _let_go(debuggee, reason)
+    if reason == "relaunch":
         return None
-    if choice == "leave":
-        with suppress(Refusal):
-            debuggee.ask_all(requests.Resume("continue"))
-    if choice in ("quit", "refused"):
-        debuggee.end()
-    if choice == "refused":
+    if reason == "refused":
         raise Refusal(status.activity)
     with suppress(OSError):  # The terminal may have gone.
-        if status.kind == "run" and not debuggee.current.dismissed and debuggee.current.supervised:
-            for line in app.desk.panes.output.transcript.tail(10_000, REPEATED_LINES, 0):
-                print(safe(Text(line)).plain)
-        if choice != "quit" and status.state != "exited":
-            print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
+        if status.kind == "run" and rank.supervised:
+            for line in app.controller.workspace.output.state.transcript.tail(10_000, REPEATED_LINES, 0):
+                print(printable(line))
+        if reason != "quit" and not ended:
+            print(f"tdebug: to return, use: tdebug attach {rank.folder.id}", file=sys.stderr)
     if signalled:
         return 128 + signalled[0]
-    code = status.stop.status if status.state == "exited" and status.stop else 0
-    return app.return_code or (128 - code if code and code < 0 else code or 0)
+    return app.return_code or (debuggee.exit_status if ended else exit_status) or 0
+
+
+def _let_go(debuggee: Debuggee, reason: ExitReason | None) -> None:
+    if reason in ("quit", "refused", "relaunch"):
+        debuggee.end()
+        return
+    if reason == "leave_running":
+        with suppress(Refusal):
+            debuggee.ask_all(requests.Resume("continue"))
+    debuggee.detach()

@@ -1,6 +1,6 @@
 """The one widget that every pane is drawn with, and the console's input line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from rich.segment import Segment
@@ -10,12 +10,12 @@ from textual import events
 from textual.color import Color
 from textual.filter import LineFilter
 from textual.geometry import Region
-from textual.screen import ModalScreen
 from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Input
 
 from tdebug.render.text import ACCENT, DIM, safe, to_ascii
+from tdebug.ui.actions import Hint
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Content:
     lines: list[Text] = field(default_factory=list)
     title: Text = field(default_factory=Text)
     right: str = ""  # At the other end of the title.
-    hint: str = ""  # In the bottom border.
+    hints: list[Hint] = field(default_factory=list)  # In the bottom border.
 
 
 class Panel(Widget):
@@ -35,15 +35,15 @@ class Panel(Widget):
         super().__init__(id=id)
         self.boxed, self.active = boxed, False
         self.content = Content()
-        self.clicked: Callable[[int, int], None] = lambda x, y: None
-        self.scrolled: Callable[[int], None] = lambda lines: None
-        self.resized: Callable[[], None] = lambda: None
+        self.on_clicked: Callable[[int, int], None] = lambda x, y: None
+        self.on_scrolled: Callable[[int], None] = lambda lines: None
+        self.on_resized: Callable[[], None] = lambda: None
         self._texts: list[Text] = []
         self._strips: list[Strip] = []
 
     @property
     def room(self) -> tuple[int, int]:
-        margin = 2 * self._framed
+        margin = 2 if self._framed else 0
         return max(1, self.size.width - margin), max(1, self.size.height - margin)
 
     @property
@@ -62,7 +62,7 @@ class Panel(Widget):
             segments = (Segment(part.text, part.style or Style()) for part in safe(text).render(self.app.console))
             strips.append(Strip(segments).apply_style(self.app.console.get_style(text.style or "none")))
             strips[-1] = strips[-1].adjust_cell_length(width, Style()).simplify()
-            self.refresh(_changed(self._strips[y] if known else None, strips[-1], y))
+            self.refresh(_changed_region(self._strips[y] if known else None, strips[-1], y))
         self._texts, self._strips = texts, strips
 
     def _boxed_lines(self) -> list[Text]:
@@ -74,7 +74,7 @@ class Panel(Widget):
         if not self._framed:
             return lines
         style = ACCENT if self.active else DIM
-        hint = Text.assemble(*(part for pair in _hints(content.hint, width - 4) for part in pair))
+        hint = hint_line(content.hints, width - 4)
         top = _edge("╭", content.title, content.right, "╮", width, style)
         return [
             top,
@@ -87,32 +87,27 @@ class Panel(Widget):
 
     def on_resize(self) -> None:
         self.show()
-        self.resized()
+        self.on_resized()
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
-        self.clicked(event.x - self._framed, event.y - self._framed)
+        self.on_clicked(event.x - self._framed, event.y - self._framed)
 
     def on_mouse_scroll_down(self) -> None:
-        self.scrolled(3)
+        self.on_scrolled(3)
 
     def on_mouse_scroll_up(self) -> None:
-        self.scrolled(-3)
+        self.on_scrolled(-3)
 
 
-def _hints(hint: str, width: int) -> list[tuple[tuple[str, str], tuple[str, str]]]:
-    """As many of "key action" as fit. Two spaces part them."""
-    pairs: list[tuple[tuple[str, str], tuple[str, str]]] = []
-    used = -2
-    for item in filter(None, hint.split("  ")):
-        used += len(item) + 2
-        if used <= width:
-            key, _, action = item.partition(" ")
-            pairs.append((("  " * bool(pairs) + key, "bold"), (" " + action, DIM)))
-    return pairs
-
-
-def hint_line(hint: str, width: int) -> Text:
-    return Text.assemble(" ", *(part for pair in _hints(hint, width - 1) for part in pair))
+def hint_line(hints: list[Hint], width: int) -> Text:
+    """As many of the hints as fit."""
+    line = Text()
+    for key, label in hints:
+        longer = Text.assemble(line, (f"  {key}" if line else key, "bold"), (f" {label}", DIM))
+        if longer.cell_len > width:
+            break
+        line = longer
+    return line
 
 
 def _edge(first: str, title: Text, right: str, last: str, width: int, style: str) -> Text:
@@ -128,7 +123,7 @@ def _edge(first: str, title: Text, right: str, last: str, width: int, style: str
     )
 
 
-def _changed(old: Strip | None, new: Strip, y: int) -> Region:
+def _changed_region(old: Strip | None, new: Strip, y: int) -> Region:
     """The span between the segments that the two lines share at either end."""
     start, end = 0, new.cell_length
     if old is not None:
@@ -143,13 +138,6 @@ def _changed(old: Strip | None, new: Strip, y: int) -> Region:
     return Region(min(start, end), y, max(1, abs(end - start)), 1)
 
 
-class KeyDialog(ModalScreen[str]):
-    """A dialog that is answered by single keys."""
-
-    def press(self, key: str) -> None:
-        raise NotImplementedError
-
-
 class AsciiOnly(LineFilter):
     """Catches what Textual itself draws, too."""
 
@@ -160,18 +148,22 @@ class AsciiOnly(LineFilter):
 
 
 class Prompt(Input):
-    """Hands on the keys that are not for editing, in the order in which they were typed."""
+    """Passes on the special keys, in order with the keys that edit the line."""
 
-    def __init__(self, special: Callable[[str], None]) -> None:
+    def __init__(self, special_keys: Collection[str], on_special: Callable[[str], None]) -> None:
         super().__init__(id="prompt", compact=True, select_on_focus=False)
         self.cursor_blink = False
-        self._special = special
+        self._special_keys, self._on_special = special_keys, on_special
 
     def on_key(self, event: events.Key) -> None:
-        if event.key in ("enter", "escape", "tab", "up", "down", "pageup", "pagedown", "backspace"):
-            event.stop()
-            event.prevent_default()
-            self.action_delete_left() if event.key == "backspace" else self._special(event.key)
+        if event.key in self._special_keys:
+            self._on_special(event.key)
+        elif event.key == "backspace":  # Its binding would act after the letters that were typed next.
+            self.action_delete_left()
+        else:
+            return
+        event.stop()
+        event.prevent_default()
 
     def put(self, text: str) -> None:
         self.value = text

@@ -3,50 +3,73 @@
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from tdebug.protocol.options import Refusal
+
+Given = TypeVar("Given")
+Outcome = TypeVar("Outcome")
+Post = Callable[[Callable[[], object]], None]  # From any thread: run this on the event loop.
+
+
+class _Task(NamedTuple):
+    snapshot: Callable[[], Any]
+    work: Callable[[Any], Any]
+    done: Callable[[Any], object]
+    failed: Callable[[str], object]
 
 
 class Worker:
-    """Does its jobs in order. After each batch it calls `then`, so that repeated refreshes collapse into one."""
+    """Does one task at a time, in order. Call it only on the event loop."""
 
-    def __init__(self, crashed: Callable[[Exception], None], then: Callable[[], None] = lambda: None) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._crashed, self._then = crashed, then
-        self._unfinished = 0
-        self._lock = threading.Lock()
-        self._since = 0.0
-        threading.Thread(target=self._run, daemon=True).start()
+    def __init__(self, post: Post, on_idle: Callable[[], None] = lambda: None) -> None:
+        self._post, self._on_idle = post, on_idle
+        self._waiting: deque[_Task] = deque()
+        self._started: queue.SimpleQueue[tuple[_Task, Any]] = queue.SimpleQueue()
+        self._busy_since: float | None = None
+        threading.Thread(target=self._run, daemon=True).start()  # Not an executor, whose threads delay the exit.
 
-    def put(self, job: Callable[[], object] | None = None) -> None:
-        with self._lock:
-            if not self._unfinished:
-                self._since = time.monotonic()
-            self._unfinished += 1
-        self._jobs.put(job)
+    def submit(
+        self,
+        snapshot: Callable[[], Given],
+        work: Callable[[Given], Outcome],
+        done: Callable[[Outcome], object],
+        failed: Callable[[str], object],
+    ) -> None:
+        """Only `work` runs on the worker's thread. `snapshot` is called just before it, to make its argument."""
+        self._waiting.append(_Task(snapshot, work, done, failed))
+        self._start_next()
 
     @property
     def idle(self) -> bool:
-        return not self._unfinished
-
-    @property
-    def behind(self) -> bool:
-        """Whether more has been asked for since the current batch began."""
-        return not self._jobs.empty()
+        return self._busy_since is None
 
     @property
     def busy_seconds(self) -> float:
-        return time.monotonic() - self._since if self._unfinished else 0.0
+        return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
+
+    def _start_next(self) -> None:
+        if self.idle and self._waiting:
+            task, self._busy_since = self._waiting.popleft(), time.monotonic()
+            self._started.put((task, task.snapshot()))
 
     def _run(self) -> None:
         while True:
-            batch = [self._jobs.get()]
-            while not self._jobs.empty():
-                batch.append(self._jobs.get())
-            self._since = time.monotonic()
-            for job in [*filter(None, batch), self._then]:
-                try:
-                    job()
-                except Exception as error:  # noqa: BLE001 - it is shown, and the screen must outlive it.
-                    self._crashed(error)
-            with self._lock:
-                self._unfinished -= len(batch)
+            task, given = self._started.get()
+            try:
+                report = partial(task.done, task.work(given))
+            except Refusal as refusal:
+                report = partial(task.failed, str(refusal))
+            except Exception as error:  # noqa: BLE001 - it is shown, and the screen must stay up.
+                report = partial(task.failed, f"internal error in tdebug: {error!r}")
+            self._post(partial(self._finish, report))
+
+    def _finish(self, report: Callable[[], object]) -> None:
+        report()
+        self._busy_since = None
+        self._start_next()
+        if self.idle:
+            self._on_idle()

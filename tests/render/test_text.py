@@ -11,7 +11,7 @@ from tdebug.protocol.views import CallRow
 from tdebug.render import pictures, plots, rows
 from tdebug.render.text import TerminalStyle, figure, safe, to_ascii
 from tdebug.tensors.picture import picture
-from tdebug.ui.output import Transcript
+from tdebug.ui.transcript import Transcript
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 TERMINALS = [

@@ -1,0 +1,1 @@
+"""The commands, one file for each subject. `table.py` lists the files."""

@@ -1,0 +1,382 @@
+"""The screen's controller: it follows the program's stops, runs commands, and has the actions that no pane owns."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import structs
+from rich.text import Text
+from textual.app import App
+
+from tdebug.client.command import CommandResult
+from tdebug.client.commands.table import help_lines
+from tdebug.client.console import Console, split_command
+from tdebug.client.debuggee import Debuggee
+from tdebug.protocol import requests, wire
+from tdebug.protocol.options import LoadOptions, command_line
+from tdebug.protocol.views import Status, Stop
+from tdebug.render import reports
+from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, TerminalStyle, safe, wrap
+from tdebug.ui import jobcontrol
+from tdebug.ui.console import ConsoleBox, PromptMode
+from tdebug.ui.dialogs import ChoiceDialog, HelpDialog
+from tdebug.ui.header import header
+from tdebug.ui.layout import ScreenLayout
+from tdebug.ui.panes.base import Pane
+from tdebug.ui.widgets import Content
+from tdebug.ui.worker import Post, Worker
+from tdebug.ui.workspace import Workspace
+
+# Why the screen closed. With "leave_running" the program is resumed first; with "relaunch" it is started again.
+ExitReason = Literal["quit", "detach", "leave_running", "relaunch", "refused"]
+SLOW_SECONDS = 0.6  # Work that takes longer says so.
+MOVE_SECONDS = 3  # A move that takes longer is a run, and later keys no longer wait for it.
+SHORT_RESULT = 4  # A command's result of this many lines is printed, even if a pane shows it too.
+
+
+class MainController:
+    """Call it only on the event loop."""
+
+    def __init__(
+        self, app: App[ExitReason], debuggee: Debuggee, terminal: TerminalStyle, post: Post, can_relaunch: bool
+    ) -> None:
+        self._app, self._debuggee, self._post, self._can_relaunch = app, debuggee, post, can_relaunch
+        self.workspace = Workspace(debuggee, terminal, post, self._complain)
+        self.console = ConsoleBox(self._submitted, self._complete)
+        self.layout = ScreenLayout(self.workspace, self.console)
+        self._runner = Worker(post)  # For commands, so that a long one does not hold up drawing.
+        self._key_commands = 0  # How many commands that were given by key have yet to finish.
+        self._status_seen: Status | None = None
+        self._stop_seen: object = None
+        self._has_stopped = False
+        self._notes_said: set[str] = set()
+        self._running_since: float | None = None
+        self._size_sent: wire.Resize | None = None
+
+    def start(self, commands: list[str]) -> None:
+        workspace, debuggee = self.workspace, self._debuggee
+        for box in (workspace.calls_box, workspace.source_box, workspace.detail_box, self.layout.footer):
+            box.on_resized = self.refresh
+        transcript = workspace.output.state.transcript
+        debuggee.on_output = lambda output: transcript.feed(output.data)
+        debuggee.on_change = partial(self._post, self._status_changed)
+        debuggee.open()
+        self._in_background(Debuggee.wait_until_loaded)  # Keys pressed meanwhile take effect after it.
+        for line in commands:
+            self._in_background(Debuggee.wait)
+            self.run_command(line, timeout=None)
+        self.arrange()
+
+    @property
+    def cursor_is_placed(self) -> bool:
+        """Whether the cursor has followed every move so far."""
+        if self._debuggee.status.state != "paused":
+            return not self._key_commands
+        return not self._key_commands and self._at_latest_stop and self.workspace.calls.cursor_is_placed
+
+    @property
+    def settled(self) -> bool:
+        """Whether the screen shows the program's latest status, with no command or drawing under way."""
+        return self._runner.idle and self.workspace.worker.idle and self._status_seen is self._debuggee.status
+
+    @property
+    def _at_latest_stop(self) -> bool:
+        return self._stop_seen == (self._debuggee.current, self._debuggee.status.serial)
+
+    @property
+    def _training(self) -> bool:
+        """Whether ending the program would lose a script's work."""
+        return self._debuggee.status.kind == "run" and not self._debuggee.ended
+
+    # Painting
+
+    def refresh(self) -> None:
+        self.arrange()
+        self.workspace.refresh()
+
+    def arrange(self) -> None:
+        width, height = self._app.size
+        self.layout.arrange(width, height)
+        self._paint_header()
+        size = wire.Resize(max(40, self.workspace.detail_box.room[0]), height)
+        if size != self._size_sent and self._debuggee.current.tell_supervisor(size):
+            self._size_sent = size
+
+    def tick(self) -> None:
+        since = self._running_since
+        if self._debuggee.status.kind == "run" and since is not None and time.monotonic() - since > SLOW_SECONDS:
+            self.workspace.following_run = True
+            self.refresh()
+        else:
+            self.workspace.notice_output()
+            self._paint_header()
+
+    def _paint_header(self) -> None:
+        paused = self._debuggee.status.state == "paused" and self._has_stopped
+        seconds = max(self.workspace.worker.busy_seconds, self._runner.busy_seconds) if paused else 0
+        busy = f"working… {seconds:.0f} s" if seconds > SLOW_SECONDS else ""
+        self.layout.header.show(Content([header(self._debuggee, self._app.size.width, busy)]))
+
+    @property
+    def _text_width(self) -> int:
+        return max(40, self._app.size.width - 2)
+
+    def _say(self, text: str, style: str) -> None:
+        self.console.say(wrap(text, self._text_width, style))
+        self.arrange()
+
+    def _complain(self, text: str) -> None:
+        self._say(text, FAULT)
+
+    # Following the program
+
+    def _status_changed(self) -> None:
+        connection = self._debuggee.current
+        status = self._status_seen = connection.status
+        self._running_since = (self._running_since or time.monotonic()) if status.state == "running" else None
+        for note in status.notes:
+            if note not in self._notes_said:
+                self._notes_said.add(note)
+                self._say(note, SUSPECT)
+        last_seen = self._stop_seen
+        if last_seen != (connection, status.serial) and status.state not in ("loading", "running"):
+            self._stop_seen = connection, status.serial
+            self.workspace.following_run = False
+            if status.state == "refused":
+                self._refused(status)
+            elif connection.dismissed:
+                self._app.exit("detach")
+            elif status.stop and status.stop.reason == "exit":
+                self._ended(status, status.stop)
+            elif status.stop:
+                self._stopped(status, status.stop)
+        self.refresh()
+
+    def _stopped(self, status: Status, stop: Stop) -> None:
+        workspace, finding = self.workspace, stop.finding
+        if status.kind == "diff" and not self._has_stopped:
+            workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.diff, True, True
+        self._has_stopped = True
+        workspace.go_to_call(finding.call if finding and finding.call is not None else stop.call)
+        if finding and status.kind != "diff":
+            workspace.chosen = workspace.findings
+            workspace.findings.move_to(0)
+        self.console.say(reports.stop_details(structs.replace(stop, finding=None), self._text_width))
+
+    def _ended(self, status: Status, stop: Stop) -> None:
+        self._has_stopped = True
+        still_open = status.state == "paused"
+        remark = "; its recording stays open until you quit" if still_open else ""
+        self._say(reports.position(stop) + remark, FAULT if stop.status else DIM)
+        if status.kind == "run" and (stop.status or 0) >= 0:
+            self.workspace.chosen = self.workspace.output
+        if still_open:
+            self.workspace.go_to_call(None)
+            self.workspace.calls.start_over()
+
+    def _refused(self, status: Status) -> None:
+        from tdebug.ui.question import QuestionDialog  # Its widgets are slow to import, and seldom needed.
+
+        def answered(options: LoadOptions | None) -> None:
+            if options is None:
+                self._app.exit("refused")
+            else:
+                self._say(f"Next time: {command_line(options)}", DIM)
+                self._in_background(lambda debuggee: debuggee.resume(requests.Restart(options), None))
+
+        if status.question and status.options:
+            self._app.push_screen(QuestionDialog(status.question, status.options), answered)
+        elif not self._has_stopped:
+            self._app.exit("refused")
+
+    # Commands
+
+    def _in_background(self, work: Callable[[Debuggee], object]) -> None:
+        self._runner.submit(lambda: self._debuggee, work, lambda _: None, self._complain)
+
+    def _new_console(self, timeout: float | None = None) -> Console:
+        # Right after a move the cursor has yet to follow, and then the user means the new stop.
+        at = self.workspace.selection.call if self._at_latest_stop else None
+        height = max(6, self._app.size.height // 2 - 3)
+        return Console(self._debuggee, self.workspace.terminal, self._text_width, height, at, timeout)
+
+    def run_command(self, line: str, by_key: bool = False, timeout: float | None = MOVE_SECONDS) -> None:
+        def done(result: CommandResult) -> None:
+            self._key_commands -= by_key
+            self._show_result(result)
+
+        def failed(message: str) -> None:
+            done(CommandResult(wrap(message, self._text_width, FAULT), ok=False))
+
+        command, rest = split_command(line)
+        if command.name == "restart" and not rest and self._can_relaunch and self._debuggee.ended:
+            self._app.exit("relaunch")
+            return
+        if not by_key:
+            self.console.say([Text.assemble((": ", ACCENT), (line, "bold"))])
+            self.arrange()
+        self._key_commands += by_key
+        self._runner.submit(partial(self._new_console, timeout), lambda console: console.run(line), done, failed)
+
+    def _show_result(self, result: CommandResult) -> None:
+        workspace = self.workspace
+        if result.leave == "detach":
+            self._app.exit("detach")
+        elif result.leave == "quit":
+            self.action_quit()
+        elif not result.moved:
+            if result.pane:
+                workspace.chosen = workspace.tab_named(result.pane)
+                workspace.selection = replace(workspace.selection, pinned=result.tensor)
+            if result.call is not None:
+                workspace.go_to_call(result.call)
+            if not result.pane or len(result.lines) <= SHORT_RESULT:
+                self.console.say(result.lines)
+            workspace.reload_calls()
+            self.refresh()
+
+    # The prompt
+
+    def action_prompt(self, mode: PromptMode, text: str = "") -> None:
+        self.console.mode, self.console.is_open = mode, True
+        if text:
+            self.console.prompt.put(text)
+        self.arrange()
+        self._app.screen_stack[0].set_focus(self.console.prompt)
+
+    def close_prompt(self) -> None:
+        self.console.is_open = False
+        self._app.screen_stack[0].set_focus(None)
+        self.arrange()
+
+    def set_filter(self, text: str) -> None:
+        self.workspace.calls.set_filter(text)
+        self.workspace.refresh()
+
+    def _submitted(self, mode: PromptMode, text: str) -> None:
+        if mode == "input":
+            self._debuggee.current.tell_supervisor(wire.Input(text.encode(errors="replace") + b"\n"))
+        elif mode == "filter":
+            self.set_filter(text)
+        elif text:
+            self.console.new_lines = 0
+            self.run_command(text)
+        else:
+            self.close_prompt()
+
+    def _complete(self, typed: str) -> None:
+        def offer(choices: list[str]) -> None:
+            self.console.offer(typed, choices)
+            self.arrange()
+
+        self._runner.submit(self._new_console, lambda console: console.complete(typed), offer, self._complain)
+
+    # Actions on the program
+
+    def action_command(self, line: str) -> None:
+        self.console.new_lines = 0
+        self.run_command(line, by_key=True)
+
+    def action_pause(self) -> None:
+        threading.Thread(target=self._debuggee.interrupt, daemon=True).start()  # The runner may be what is stuck.
+        state = self._debuggee.status.state
+        if state == "loading" or (state != "running" and self._runner.idle):
+            self._say("there is nothing to pause; q quits", DIM)
+
+    def action_restart(self) -> None:
+        restart = partial(self.action_command, "restart")
+        if self._training:
+            question = "Restart the script? What it has done so far will be lost."
+            self._app.push_screen(ChoiceDialog(question, {"y": ("restart it", restart)}))
+        else:
+            restart()
+
+    def action_quit(self) -> None:
+        if not self._training:
+            self._app.exit("quit")
+            return
+        leave = "leave it running, and return later with tdebug attach"
+        choices = {
+            "e": ("end it", partial(self._app.exit, "quit")),
+            "l": (leave, partial(self._app.exit, "leave_running")),
+        }
+        self._app.push_screen(ChoiceDialog("The program is still alive.", choices))
+
+    def action_toggle_breakpoint(self) -> None:
+        if (row := self.workspace.calls.row) and row.pattern:
+            points = self._debuggee.status.breakpoints
+            numbers = " ".join(str(point.number) for point in points if point.pattern == row.pattern)
+            self.run_command(
+                f"delete {numbers}" if numbers else f"break {self._phase_option}{row.pattern}", by_key=True
+            )
+
+    def action_run_to_cursor(self) -> None:
+        row = self.workspace.calls.row
+        if row and row.pattern and row.kind == "module":
+            self.run_command(f"until {row.pattern}", by_key=True)
+        elif row and row.pattern:
+            self.run_command(f"tbreak {self._phase_option}{row.pattern}", by_key=True)
+            self.run_command("continue", by_key=True)
+
+    @property
+    def _phase_option(self) -> str:
+        stop = self._debuggee.status.stop
+        return "--backward " if stop and stop.phase == "backward" else ""
+
+    def action_next_rank(self) -> None:
+        ranks = self._debuggee.ranks
+        self._debuggee.select(ranks[(ranks.index(self._debuggee.current) + 1) % len(ranks)])
+
+    # Actions on the screen
+
+    def action_help(self) -> None:
+        self._app.push_screen(HelpDialog(help_lines))
+
+    def action_palette(self) -> None:
+        self._app.action_command_palette()
+
+    def action_suspend(self) -> None:
+        jobcontrol.suspend(self._app, whole_job=True)
+
+    def action_show_pane(self, number: int) -> None:
+        if number < len(self.workspace.tabs):
+            self.show(self.workspace.tabs[number])
+
+    def show(self, pane: Pane[Any]) -> None:
+        workspace = self.workspace
+        workspace.detail_focused |= self.layout.zoomed or pane is workspace.detail
+        workspace.chosen, workspace.following_run = pane, False
+
+    def action_switch_focus(self) -> None:
+        self.workspace.detail_focused = not self.workspace.detail_focused
+
+    def action_zoom(self) -> None:
+        workspace = self.workspace
+        self.layout.zoomed = not self.layout.zoomed
+        workspace.detail_focused |= self.layout.zoomed and workspace.detail is not workspace.tabs[0]
+
+    def action_toggle_source(self) -> None:
+        self.workspace.source.toggle_forward()
+
+    def action_toggle_theme(self) -> None:
+        terminal = self.workspace.terminal = replace(self.workspace.terminal, dark=not self.workspace.terminal.dark)
+        self._app.theme = theme_of(terminal)
+
+    def action_copy(self) -> None:
+        row = None if self.workspace.detail_focused else self.workspace.calls.row
+        lines = self.workspace.detail_box.content.lines
+        self._app.copy_to_clipboard(row.pattern if row else "\n".join(safe(line).plain.rstrip() for line in lines))
+        self._say(f"copied {row.pattern if row else 'the pane'}", DIM)
+
+    def action_reset_view(self) -> None:
+        self.layout.zoomed, self.console.new_lines = False, 0
+        self.workspace.selection = replace(self.workspace.selection, pinned=None)
+        if self.workspace.calls.state.filter:
+            self.set_filter("")
+
+
+def theme_of(terminal: TerminalStyle) -> str:
+    return "ansi-dark" if terminal.dark else "ansi-light"

@@ -1,0 +1,44 @@
+"""Where each widget is, and how large."""
+
+from rich.text import Text
+from textual.containers import Horizontal, Vertical
+from textual.widget import Widget
+
+from tdebug.ui import actions
+from tdebug.ui.console import ConsoleBox
+from tdebug.ui.widgets import Content, Panel, hint_line
+from tdebug.ui.workspace import Workspace
+
+SHORT_SCREEN = 30  # With fewer rows, the source and the console fold to one line.
+
+
+class ScreenLayout:
+    def __init__(self, workspace: Workspace, console: ConsoleBox) -> None:
+        self._workspace, self._console = workspace, console
+        self.header, self.footer = Panel("header", boxed=False), Panel("footer", boxed=False)
+        self._left = Vertical(workspace.calls_box, workspace.source_box)
+        self.zoomed = False
+
+    def widgets(self) -> list[Widget]:
+        body = Horizontal(self._left, self._workspace.detail_box, id="body")
+        return [self.header, body, self._console.log, self._console.line, self.footer]
+
+    def arrange(self, width: int, height: int) -> None:
+        workspace, console = self._workspace, self._console
+        self._left.display = not (self.zoomed and workspace.detail_focused)
+        workspace.detail_box.display = workspace.detail_focused or not self.zoomed
+        self._left.styles.width = width if self.zoomed else max(24, min(72, width * 9 // 20))
+        workspace.source_box.styles.height = 1 if height < SHORT_SCREEN else max(7, height // 4 - 1)
+        least = 1 if height < SHORT_SCREEN else 2
+        if console.is_open and console.mode == "console":
+            least += 2
+        most = height // 2 if console.is_open else height // 4
+        console.log.styles.height = max(least, min(console.new_lines, most))
+        console.line.display = console.is_open
+        console.paint()
+        self.footer.show(Content([Text.assemble(" ", hint_line(self._hints(), width - 1))]))
+
+    def _hints(self) -> list[actions.Hint]:
+        if self._console.is_open:
+            return actions.hints(self._console.mode, "Console")
+        return (actions.hints("live") if self._workspace.following_run else []) + actions.hints("footer")

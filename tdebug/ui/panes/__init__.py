@@ -1,0 +1,1 @@
+"""One file for each pane. `base.py` says what a pane is, and `ui/workspace.py` lists them."""
