@@ -7,9 +7,10 @@ import sys
 from argparse import Namespace
 from typing import NoReturn
 
-from tdebug.cli import arguments, extras
+from tdebug.cli import arguments, diff, extras
+from tdebug.cli.model import load_options
 from tdebug.protocol.folders import ProgramFolder, home
-from tdebug.protocol.launch import DiffOptions, Launch, ScriptOptions
+from tdebug.protocol.launch import Launch, ScriptOptions
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Breakpoint
 from tdebug.supervisor import registry, start
@@ -67,9 +68,9 @@ def _launch(verb: str, options: Namespace) -> Launch:
         launch.kind, launch.target = "run", launch.script.argv[0]
         return launch
     launch.target = extras.sample(options.target) if verb == "demo" else options.target
-    launch.options = arguments.load_options(launch.target, options)
+    launch.options = load_options(launch.target, options)
     if verb == "diff":
-        launch.kind, launch.diff = "diff", _diff_options(launch.target, options)
+        launch.kind, launch.diff = "diff", diff.diff_options(launch.target, options)
     elif launch.target.lower().endswith(".tdb"):
         launch.kind = "saved"
     return launch
@@ -89,22 +90,6 @@ def _script_options(options: Namespace) -> ScriptOptions:
         watch=options.watch != "off",
         record=options.record,
         save_on_fault=saved,
-    )
-
-
-def _diff_options(target: str, options: Namespace) -> DiffOptions:
-    if not (options.other or options.against):
-        raise Refusal("diff needs a second target, or --against='OPTIONS' to run the same one another way")
-    parser = arguments.Parser(prog="tdebug diff", add_help=False, allow_abbrev=False)
-    arguments.add_model_options(parser)
-    against = parser.parse_args(arguments.split_options(options.against, "--against"))
-    return DiffOptions(
-        other=arguments.load_options(options.other or target, options, against),
-        renames=options.renames,
-        rtol=options.rtol,
-        atol=options.atol,
-        own_inputs=against.inputs is not None or against.seed is not None,
-        own_weights=against.weights is not None or against.seed is not None,
     )
 
 

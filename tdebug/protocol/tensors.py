@@ -155,3 +155,4 @@ class Picture(Struct, kw_only=True):
     pages: int = 1
     dead: int = 0
     reduced: bool = False
+    block: tuple[int, int] = (1, 1)  # The rows and columns of elements that one value of a tile stands for.

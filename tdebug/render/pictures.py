@@ -10,7 +10,7 @@ from rich.text import Text
 from tdebug.protocol.tensors import Picture, Tile
 from tdebug.render import plots
 from tdebug.render.tensors import index_text
-from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, figure, fit, flow, safe
+from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, dimensions, figure, fit, flow, safe
 
 LEVELS = 12
 Color = tuple[int, int, int]
@@ -52,14 +52,14 @@ def _painter(picture: Picture, terminal: TerminalStyle) -> Paint:
 
     def paint(upper: float, lower: float | None) -> tuple[str, Style | str]:
         both = [upper] if lower is None else [upper, lower]
-        if not all(map(math.isfinite, both)):
+        # In colour, half a cell can be red: a letter there would hide a finite neighbour.
+        if not (any if terminal.pixels else all)(map(math.isfinite, both)):
             return "N" if any(map(math.isnan, both)) else "I", _style((255,) * 3, _BROKEN) if terminal.pixels else FAULT
         if terminal.pixels:
             return "▀", _style(color(upper), None if lower is None else color(lower))
         share = max((value - base for value in both), key=abs) / reach
-        return _RAMPS[terminal.ascii][share < 0][
-            min(4, math.ceil(abs(share) * 4 - 0.2))
-        ], QUIET if share < 0 else SUSPECT
+        level = min(4, math.ceil(abs(share) * 4 - 0.2))
+        return _RAMPS[terminal.ascii][share < 0][level], QUIET if share < 0 else SUSPECT
 
     return paint
 
@@ -180,9 +180,11 @@ def legend(picture: Picture, terminal: TerminalStyle, width: int) -> list[Text]:
     elif picture.style == "rgb":
         items.append(Text(f"{figure(picture.low)} to {figure(picture.high)}", DIM))
     if any(not math.isfinite(value) for tile in picture.tiles for row in tile.rows for value in row):
-        items.append(Text("N is NaN, I is Inf" if picture.style == "heat" else "NaN or Inf marked", FAULT))
+        key = "red: NaN (N) or Inf (I)" if terminal.pixels else "N is NaN, I is Inf"
+        items.append(Text(key if picture.style == "heat" else "NaN or Inf marked", FAULT))
     if picture.reduced:
-        items.append(Text("averaged" if picture.style == "rgb" else "extreme of each block", DIM))
+        block = picture.block[1] if picture.style == "line" else dimensions(picture.block)
+        items.append(Text(f"{'mean' if picture.style == 'rgb' else 'extreme'} of each {block}", DIM))
     return flow(items, width)
 
 

@@ -1,6 +1,12 @@
-"""A tensor reduced to the pixels that a pane can show. A character cell is one pixel wide and two high."""
+"""A tensor reduced to the pixels that a pane can show. A character cell is one pixel wide and two high.
+
+A plane shrinks by whole blocks and grows by whole multiples, so each element belongs to exactly one pixel.
+All arithmetic is on the host: a device may be full, or have no float64.
+"""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,13 +14,27 @@ from torch.nn import functional
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import ReadPicture
-from tdebug.protocol.tensors import Axes, Picture, Tile
-from tdebug.tensors.layout import CHUNK, as_real, chunks
+from tdebug.protocol.tensors import Axes, Picture, Tile, tile_footprint
+from tdebug.tensors.layout import CHUNK, TRANSFER_CHUNK, as_real, chunks
 from tdebug.tensors.window import clamp_index, plane
 
-SMALLEST_TILE = 10
+SMALL_PLANE = 32  # Planes with no longer side are put on more pages, and not shrunk.
+SHRUNKEN_TILE = 10  # The side that a larger plane may be shrunk to, so that more fit on a page.
+SMALLEST_TILE = 6
+ZOOM_LIMIT = 8
 LINE_HEIGHT = 8
 SIDE_LIMIT = 1000
+
+
+class _Room(NamedTuple):
+    width: int
+    height: int  # In half cells.
+    pixel_height: int  # 2 where the terminal cannot show two pixels in a cell.
+
+
+class _Scale(NamedTuple):
+    block: tuple[int, int]
+    size: tuple[int, int]
 
 
 def default_axes(shape: tuple[int, ...], hint: str) -> Axes:
@@ -42,76 +62,110 @@ def picture(tensor: Tensor, hint: str, request: ReadPicture) -> Picture:
     axes = request.axes or default_axes(shape, hint)
     stack = plane(tensor, index, [axes.tile, axes.row, axes.column])
     channels, rows, columns = stack.shape
-    width, height = (max(2, min(side, SIDE_LIMIT)) for side in (request.width, request.height))
-    result = Picture(
-        style="line" if axes.row is None else "heat",
-        axes=axes, index=index, shape=shape, tiles=[], across=1, size=(width, 2 * height), low=0, high=0,
-    )  # fmt: skip
-    if hint == "image" and request.rgb and request.channel is None and channels == 3 and min(rows, columns) >= 4:
+    width, lines = (max(2, min(side, SIDE_LIMIT)) for side in (request.width, request.height))
+    room = _Room(width, 2 * lines, 1 if request.half_blocks else 2)
+    result = Picture(style="heat", axes=axes, index=index, shape=shape, tiles=[], across=1, size=(0, 0), low=0, high=0)
+    alone = request.channel is not None or channels == 1
+    if hint == "image" and request.rgb and not alone and channels == 3 and min(rows, columns) >= 4:
         result.style, result.order = "rgb", [0, 1, 2]
-        result.size = _fit(rows, columns, width, 2 * height)
-    elif request.channel is not None or channels == 1:
-        result.order = [max(0, min(request.channel or 0, channels - 1))]
-        if result.style == "heat":
-            result.size = _fit(rows, columns, width, 2 * height)
+        result.block, result.size = _fit(rows, columns, room)
+    elif axes.row is None:
+        result.style, result.block = "line", (1, math.ceil(columns / width))
+        result.size = width, room.height if alone else LINE_HEIGHT
     else:
-        _paginate(result, stack, request, width, height)
-    for channel in result.order:
-        result.tiles.append(_tile(stack[channel], channel if axes.tile is not None else None, result))
+        result.block, result.size = _fit(rows, columns, room) if alone else _fit_tiles(stack, room)
+    if alone:
+        result.order = [max(0, min(request.channel or 0, channels - 1))]
+    elif result.style != "rgb":
+        _paginate(result, stack, request, room)
+    tiles = {
+        channel: _tile(values, None if axes.tile is None else channel, result)
+        for channel, values in _fetch(stack, result.order)
+    }
+    result.tiles = [tiles[channel] for channel in result.order]
     finite = [value for tile in result.tiles for row in tile.rows for value in row if math.isfinite(value)]
     result.low, result.high = min(finite, default=0.0), max(finite, default=0.0)
-    result.reduced = columns > result.size[0] or rows > result.size[1]
+    result.reduced = result.block != (1, 1)
     return result
 
 
-def _fit(rows: int, columns: int, width: int, height: int) -> tuple[int, int]:
-    """Square pixels for a roughly square plane; whole multiples when enlarging, so that elements look alike."""
-    scale = min(width / columns, height / rows)
-    across, down = (scale, scale) if 0.5 <= rows / columns <= 2 else (width / columns, height / rows)
-    across, down = (min(math.floor(factor), 8) if factor >= 1 else factor for factor in (across, down))
-    return max(1, round(columns * across)), max(1, round(rows * down))
+def _fit(rows: int, columns: int, room: _Room) -> _Scale:
+    """A roughly square plane is scaled alike along both axes, so that a diagonal stays a diagonal."""
+    square = 0.5 < rows / columns < 2
+    down, across = math.ceil(rows / (room.height // room.pixel_height)), math.ceil(columns / room.width)
+    block = (max(down, across), max(down, across)) if square else (down, across)
+    rows, columns = math.ceil(rows / block[0]), math.ceil(columns / block[1])
+    tall, wide = min(ZOOM_LIMIT, room.height // rows), min(ZOOM_LIMIT, room.width // columns)
+    tall = max(room.pixel_height, (min(tall, wide) if square else tall) // room.pixel_height * room.pixel_height)
+    return _Scale(block, (columns * (min(tall, wide) if square else wide), rows * tall))
 
 
-def _paginate(result: Picture, stack: Tensor, request: ReadPicture, width: int, height: int) -> None:
+def _fit_tiles(stack: Tensor, room: _Room) -> _Scale:
+    """The largest tiles that put every channel on one page, or else the smallest that are allowed."""
     channels, rows, columns = stack.shape
+    longest = max(rows, columns)
+    least = max(SMALLEST_TILE, room.pixel_height * (longest if longest <= SMALL_PLANE else SHRUNKEN_TILE))
+    for side in range(max(least, min(room.width, room.height)), least - 1, -1):
+        scale = _fit(rows, columns, room._replace(width=min(side, room.width), height=min(side, room.height - 2)))
+        if math.prod(_grid(scale.size, room)) >= channels:
+            break
+    return scale
 
-    def grid(size: tuple[int, int]) -> tuple[int, int]:  # Each tile has a label above it and a gap beside it.
-        return max(1, (width + 1) // (max(size[0], 4) + 1)), max(1, height // (math.ceil(size[1] / 2) + 1))
 
-    if result.style == "line":
-        result.size = width, LINE_HEIGHT
-    else:
-        least = SMALLEST_TILE if max(rows, columns) > SMALLEST_TILE else max(rows, columns, 6)
-        for side in range(max(least, min(width, 2 * height)), least - 1, -1):
-            result.size = _fit(rows, columns, min(side, width), min(side, 2 * height - 2))
-            if math.prod(grid(result.size)) >= channels:
-                break
-    result.across, down = grid(result.size)
-    parts = stack.split(max(1, CHUNK // (rows * columns)))
-    energy = torch.tensor([each for part in parts for each in _energies(part)], dtype=torch.float64)
-    order = energy.argsort(descending=True, stable=True) if request.by_energy else torch.arange(channels)
+def _grid(size: tuple[int, int], room: _Room) -> tuple[int, int]:
+    """How many tiles fit across, and how many down."""
+    columns, lines = tile_footprint(size)
+    return max(1, (room.width + 1) // columns), max(1, room.height // 2 // lines)
+
+
+def _paginate(result: Picture, stack: Tensor, request: ReadPicture, room: _Room) -> None:
+    channels = len(stack)
+    result.across, down = _grid(result.size, room)
+    energy = torch.tensor(_energies(stack), dtype=torch.float64, device="cpu")
+    order = energy.argsort(descending=True, stable=True).tolist() if request.by_energy else range(channels)
     each = result.across * down
     result.pages = math.ceil(channels / each)
     result.page = max(0, min(request.page, result.pages - 1))
     result.dead = int((energy == 0).sum())
     result.order = [channel for channel in request.only if 0 <= channel < channels][:each]
-    result.order = result.order or order[result.page * each :][:each].tolist()
+    result.order = result.order or list(order[result.page * each :][:each])
 
 
-def _energies(planes: Tensor) -> list[float]:
+def _energies(stack: Tensor) -> list[float]:
     """Python's floats, as small tensors kept between the large temporaries would stop the heap from being reused."""
-    if len(planes) > 1:
-        return as_real(planes).square().sum((1, 2)).tolist()
-    return [sum(float(as_real(chunk).square().sum()) for chunk in chunks(planes))]
+    area = stack[0].numel()
+    if area > TRANSFER_CHUNK:
+        return [_energy(values) for values in stack]
+    energies: list[float] = []
+    for group in stack.split(TRANSFER_CHUNK // area):
+        for part in group.cpu().split(max(1, CHUNK // area)):
+            energies += as_real(part).square().sum((1, 2)).tolist() if area <= CHUNK else [_energy(part)]
+    return energies
+
+
+def _energy(values: Tensor) -> float:
+    return sum(float(as_real(chunk).square().sum()) for chunk in chunks(values))
+
+
+def _fetch(stack: Tensor, channels: list[int]) -> Iterator[tuple[int, Tensor]]:
+    """These channels' planes. Neighbours come to the host together, as each transfer waits for the device."""
+    waiting, together = sorted(channels), TRANSFER_CHUNK // stack[0].numel()
+    while waiting:
+        first = waiting[0]
+        group = [channel for channel in waiting if channel < first + max(1, together)]
+        part = stack[first : group[-1] + 1]
+        part = part.cpu() if together else part  # `_extremes` brings a larger plane in pieces.
+        yield from ((channel, part[channel - first]) for channel in group)
+        del waiting[: len(group)]
 
 
 def _tile(values: Tensor, channel: int | None, result: Picture) -> Tile:
-    rows, columns = values.shape
-    width, height = min(columns, result.size[0]), min(rows, result.size[1])
     if result.style == "rgb":  # Averaged, as a photograph is; a NaN or Inf still takes over its pixel.
-        pixels = functional.adaptive_avg_pool2d(as_real(values, torch.float32)[None], (height, width))[0]
+        kernel = _kernel(values, result.block)
+        pixels = functional.avg_pool2d(as_real(values, torch.float32)[None], kernel, ceil_mode=True)[0]
         return Tile(channel, pixels.tolist())
-    (highs, high_places), (lows, low_places) = (_pool(values, height, width, sign) for sign in (1, -1))
+    (highs, negated_lows), (high_places, low_places) = _extremes(values, result.block, 0, values.shape[1])
+    lows = -negated_lows
     dead = not (highs.any() or lows.any())
     if result.style == "line":
         return Tile(channel, [lows[0].tolist(), highs[0].tolist()], dead)
@@ -123,23 +177,31 @@ def _tile(values: Tensor, channel: int | None, result: Picture) -> Tile:
     return Tile(channel, torch.where(lower, lows, highs).tolist(), dead, sources)
 
 
-def _pool(values: Tensor, height: int, width: int, sign: int) -> tuple[Tensor, Tensor]:
-    """Each block's greatest element (or least, with a sign of -1; a NaN beats both) and its place in the plane."""
-    rows, columns = values.shape
-    if values.numel() > CHUNK:  # Halve it along block edges, or within the one block that is left.
-        axis = 0 if height > 1 or (width == 1 and rows >= columns) else 1
-        blocks = (height, width)[axis]
-        cut = values.shape[axis] * (blocks // 2) // blocks if blocks > 1 else values.shape[axis] // 2
-        halves, places = [], []
-        for start, part, share in zip((0, cut), values.tensor_split([cut], axis), (blocks // 2, blocks - blocks // 2)):
-            size = (max(1, share), width) if axis == 0 else (height, max(1, share))
-            pooled, place = _pool(part, *size, sign)
-            row, column = place // part.shape[1], place % part.shape[1]
-            halves.append(pooled)
-            places.append((row + start) * columns + column if axis == 0 else row * columns + column + start)
-        if blocks > 1:
-            return torch.cat(halves, axis), torch.cat(places, axis)
-        first = halves[0].isnan() | (halves[0] * sign >= halves[1] * sign)
-        return torch.where(first, halves[0], halves[1]), torch.where(first, places[0], places[1])
-    pooled, place = functional.adaptive_max_pool2d_with_indices((as_real(values) * sign)[None], (height, width))
-    return (pooled[0] * sign).cpu(), place[0].cpu()
+def _kernel(values: Tensor, block: tuple[int, int]) -> tuple[int, int]:
+    return min(block[0], values.shape[0]), min(block[1], values.shape[1])
+
+
+def _extremes(values: Tensor, block: tuple[int, int], start: int, row_length: int) -> tuple[Tensor, Tensor]:
+    """The greatest element of each block and the negative of its least (a NaN beats both), and their places.
+
+    `values` is a rectangle of a plane. Places are counted row by row in that plane, and `start` is the rectangle's.
+    """
+    if values.numel() <= TRANSFER_CHUNK:
+        values = values.cpu()
+    if values.numel() <= CHUNK:
+        real, columns = as_real(values), values.shape[1]
+        found, places = functional.max_pool2d_with_indices(
+            torch.stack([real, -real]), _kernel(values, block), ceil_mode=True
+        )
+        return found, start + places // columns * row_length + places % columns
+    # Halve it along the edge of a block, or else within the one block that is left.
+    counts = [math.ceil(size / side) for size, side in zip(values.shape, block)]
+    axis = 0 if counts[0] > 1 or (counts[1] == 1 and values.shape[0] > 1) else 1
+    cut = counts[axis] // 2 * block[axis] or values.shape[axis] // 2
+    head, tail = values.tensor_split([cut], axis)
+    first, first_places = _extremes(head, block, start, row_length)
+    second, second_places = _extremes(tail, block, start + (cut if axis else cut * row_length), row_length)
+    if counts[axis] > 1:
+        return torch.cat([first, second], axis + 1), torch.cat([first_places, second_places], axis + 1)
+    first_wins = first.isnan() | (first >= second)
+    return torch.where(first_wins, first, second), torch.where(first_wins, first_places, second_places)

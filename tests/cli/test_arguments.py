@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tdebug.cli.arguments import load_options, parse
+from tdebug.cli.arguments import parse
+from tdebug.cli.model import load_options
 from tdebug.protocol.options import Refusal
 from tests.support import tdebug
 
@@ -40,10 +41,13 @@ def test_sizes(text, size):
     ("words", "said"),
     [
         (["model.py", "--wieghts", "a"], "did you mean --weights"),
+        (["run", "--recrod", "train.py"], "did you mean --record"),
+        (["model.py", "other.py"], "unrecognized arguments: other.py; see tdebug --help"),
         (["model.py", "--memory", "lots"], "'lots' is not a size"),
-        (["check", "model.py", "--ignore", "dead-unit"], "dead-units"), (["@absent"], "cannot read absent"),
+        (["check", "model.py", "--ignore", "dead-unit"], "dead-units"),
+        (["@absent"], "cannot read absent"),
     ],
-)  # fmt: skip
+)
 def test_mistakes_are_named(words, said):
     with pytest.raises(Refusal, match=said):
         parse(words)

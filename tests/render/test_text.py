@@ -89,3 +89,16 @@ def test_progress_bars_overwrite_themselves():
         transcript.feed(data[start : start + 3])
     transcript.feed(data[30:])
     assert transcript.tail(80, 9, 0) == ["a", "done", "réd"]
+
+
+@pytest.mark.parametrize("width", [14, 30])
+def test_an_identity_is_one_diagonal_without_colour(width):
+    found = picture(torch.eye(14), "", ReadPicture(0, width, 14, half_blocks=False))
+    lines, wide = pictures.draw(found, TerminalStyle(ascii=True)), width // 14
+    assert [line.plain.rstrip() for line in lines] == [" " * wide * row + "#" * wide for row in range(14)]
+
+
+def test_a_masked_score_does_not_hide_the_one_under_it():
+    scores = torch.ones(4, 4).masked_fill(torch.ones(4, 4).triu(1).bool(), -torch.inf)
+    lines = pictures.draw(picture(scores, "", ReadPicture(0, 4, 2)), TerminalStyle(1 << 24))
+    assert [line.plain for line in lines] == ["▀▀II", "▀▀▀▀"]

@@ -5,7 +5,18 @@ import shlex
 from rich.text import Text
 
 from tdebug.client.command import Command, CommandContext, CommandGroup, CommandResult
-from tdebug.client.commands import breakpoints, calls, expressions, files, findings, gradients, moving, program, tensors
+from tdebug.client.commands import (
+    breakpoints,
+    calls,
+    compare,
+    expressions,
+    files,
+    findings,
+    gradients,
+    moving,
+    program,
+    tensors,
+)
 from tdebug.client.syntax import Arguments, Syntax
 from tdebug.protocol.options import Refusal
 from tdebug.render.text import DIM, definition, wrap
@@ -33,6 +44,6 @@ def _describe(command: Command, width: int) -> list[Text]:
     return definition(term, command.summary, SUMMARY_COLUMN, width)
 
 
-_SUBJECTS = (moving, breakpoints, calls, expressions, tensors, gradients, findings, files, program)
+_SUBJECTS = (moving, breakpoints, calls, expressions, tensors, gradients, findings, compare, files, program)
 ALL_COMMANDS = [*(command for subject in _SUBJECTS for command in subject.group), *group]
 COMMANDS = {name: command for command in ALL_COMMANDS for name in command.names}

@@ -90,6 +90,7 @@ def map_(context: CommandContext, arguments: Arguments) -> CommandResult:
         page=(arguments.get(PAGE) or 1) - 1,
         by_energy=ENERGY in arguments,
         channel=arguments.get(CHANNEL),
+        half_blocks=terminal.pixels,
     )
     picture = context.ask(request)
     lines = [*pictures.heading(found.name, picture, context.width), *pictures.draw(picture, terminal)]

@@ -7,7 +7,8 @@ from rich.text import Text
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Comparison
-from tdebug.render import pictures, rows, tensors
+from tdebug.render import pictures, tensors
+from tdebug.render.comparison import divergence, error_plot, pair_heading, pair_row
 from tdebug.render.text import DIM, fit, flow, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
 from tdebug.ui.panes.lists import ListPane, ListState
@@ -28,10 +29,10 @@ class DiffPane(ListPane[DiffState]):
         comparison = state.comparison or snapshot.ask(requests.ReadComparison())
         cursor = state.cursor if state.comparison else replace(state.cursor, row=_first_divergence(comparison))
         cursor = cursor.fitted(len(comparison.calls), max(3, height // 5))
-        lines = [*_overview(snapshot, comparison), rows.pair_heading(width)]
+        lines = [*_overview(snapshot, comparison), pair_heading(width)]
         state = replace(state, comparison=comparison, cursor=cursor, first_line=len(lines))
         for number in cursor.visible:
-            lines.append(cursor.marked(number, rows.pair_row(comparison.calls[number], width), snapshot.focused))
+            lines.append(cursor.marked(number, pair_row(comparison.calls[number], width), snapshot.focused))
         if not comparison.calls:
             return Drawing(lines, state)
         try:
@@ -57,10 +58,10 @@ def _first_divergence(comparison: Comparison) -> int:
 def _overview(snapshot: Snapshot[DiffState], comparison: Comparison) -> list[Text]:
     width, terminal = snapshot.width, snapshot.terminal
     if width < 100:
-        return rows.divergence(comparison, width)[:3] + rows.error_plot(comparison, width, 4, terminal)
+        return divergence(comparison, width)[:3] + error_plot(comparison, width, 4, terminal)
     half = (width - 2) // 2
-    plot = rows.error_plot(comparison, half, 8, terminal)
-    return pictures.side_by_side([rows.divergence(comparison, half)[:8], plot], half)
+    plot = error_plot(comparison, half, 8, terminal)
+    return pictures.side_by_side([divergence(comparison, half)[:8], plot], half)
 
 
 def _maps(snapshot: Snapshot[DiffState]) -> tuple[list[Text], int]:
@@ -71,7 +72,8 @@ def _maps(snapshot: Snapshot[DiffState]) -> tuple[list[Text], int]:
     for info in snapshot.ask(requests.ReadPair(snapshot.state.cursor.row)):
         facts = [Text(fit(info.name, width).rstrip(), "bold"), *tensors.summary(info)]
         try:
-            picture = snapshot.ask(requests.ReadPicture(info.handle, width, height, channel=channel))
+            request = requests.ReadPicture(info.handle, width, height, channel=channel, half_blocks=terminal.pixels)
+            picture = snapshot.ask(request)
             if picture.axes.tile is not None:
                 channel = picture.order[0]
                 facts.insert(1, Text(f"channel {channel}", DIM))

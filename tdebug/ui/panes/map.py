@@ -123,6 +123,7 @@ def _pictures(snapshot: Snapshot[MapState], info: TensorInfo) -> tuple[list[Text
         by_energy=state.by_energy,
         channel=state.channel,
         rgb=gradient is None,
+        half_blocks=snapshot.terminal.pixels,
     )
     picture = snapshot.ask(request)
     named = [(info.name, picture)]
