@@ -1,7 +1,8 @@
-"""Turns what went wrong into messages that stand without a traceback."""
+"""Turns errors into messages that are clear without a traceback."""
 
 import contextlib
 import difflib
+import linecache
 import os
 import sys
 import traceback
@@ -9,8 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from inspect import Parameter
 from typing import Any
 
-from tdebug.loading.user_modules import is_user_file
+from tdebug.loading.missing_names import failed_import_behind
 from tdebug.protocol.options import Refusal
+from tdebug.tensors.frames import is_user_file
+
+_INSTALL_ADVICE = f"The interpreter is {sys.executable}: install the package there, or run tdebug where it is."
 
 
 class Unavailable(ImportError):
@@ -18,10 +22,10 @@ class Unavailable(ImportError):
 
 
 class MissingArguments(Exception):
-    def __init__(self, builder: Callable[..., Any], missing: dict[str, Parameter]) -> None:
-        super().__init__(some(missing))
+    def __init__(self, builder: Callable[..., Any], parameters: dict[str, Parameter]) -> None:
+        super().__init__(some(parameters))
         self.builder = builder
-        self.missing = missing  # by the name that -a takes, such as `config.depth`
+        self.parameters = parameters  # by the name that -a takes, such as `config.depth`
 
 
 def short_path(file: str | os.PathLike[str]) -> str:
@@ -29,13 +33,28 @@ def short_path(file: str | os.PathLike[str]) -> str:
     return os.fspath(file) if relative.startswith("..") else relative
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """The error itself or, for a NameError that a missing package explains, an error that names the package."""
+    failed = failed_import_behind(error) if isinstance(error, NameError) else None
+    if failed is None or not isinstance(error, NameError):
+        return error
+    comes = "probably comes" if failed.is_star else "comes"
+    place = _place(failed.file, failed.line, linecache.getline(failed.file, failed.line))
+    message = f"No module named {failed.package!r}, which {error.name} {comes} from{place}\n{_INSTALL_ADVICE}"
+    return Unavailable(message).with_traceback(error.__traceback__)
+
+
 def headline(error: BaseException) -> str:
+    error = root_cause(error)
     first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, Unavailable):
+        return first_line
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
 def describe(error: BaseException) -> str:
     """Type, message, and the innermost line of the user's code."""
+    error = root_cause(error)
     if isinstance(error, Refusal):
         return str(error)
     if isinstance(error, SyntaxError) and error.filename and is_user_file(error.filename):
@@ -46,7 +65,7 @@ def describe(error: BaseException) -> str:
         return str(error) + (f"\nIt is needed:{place}" if place else "")
     text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ") + place
     if isinstance(error, ModuleNotFoundError):
-        text += f"\nThe interpreter is {sys.executable}: install the package there, or run tdebug where it is."
+        text += f"\n{_INSTALL_ADVICE}"
     return text
 
 

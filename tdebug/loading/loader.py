@@ -1,11 +1,11 @@
 """From options to a model that is ready to run."""
 
-import ast
 import inspect
 import itertools
 import linecache
 import random
 import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +15,17 @@ import torch
 from torch import nn
 
 from tdebug.loading import expressions
-from tdebug.loading.errors import describe, headline, user_code
-from tdebug.loading.inputs.candidates import forward_of
+from tdebug.loading.errors import describe, headline, some, user_code
 from tdebug.loading.inputs.examples import examples_of
 from tdebug.loading.inputs.factory import InputFactory
 from tdebug.loading.inputs.resolver import InputResolver
 from tdebug.loading.inputs.specs import float_dtype
+from tdebug.loading.signatures import forward_of
 from tdebug.loading.source.importing import fresh_imports
 from tdebug.loading.targets import OpenedTarget, open_target
-from tdebug.loading.user_modules import is_user_file
-from tdebug.loading.weights.checkpoint import load_weights
+from tdebug.loading.weights.checkpoint import Checkpoint, load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.tensors.frames import is_user_file
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Loaded:
     loss_fn: Callable[[Any], Any] | None
     namespace: dict[str, Any]  # the file's globals
     autocast: torch.dtype | None  # for the caller to apply
-    file: str  # with `line`, the place that best stands for the model; "" and 0 if there is none
+    file: str  # with `line`, the place that best represents the model; "" and 0 if there is none
     line: int
     notes: list[str]  # a line each on what was guessed, skipped or missing
     guessed_inputs: bool
@@ -48,27 +48,28 @@ def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
     Raises Refusal for whatever cannot be done, after which it may be called again with other options.
     """
     dtype, autocast = float_dtype("--dtype", options.dtype), float_dtype("--autocast", options.autocast)
-    device = _device(options.device)
+    if options.target.startswith("hf:"):
+        _device(options.device)  # before a long download
     notes: list[str] = []
     _seed(options.seed)
     with fresh_imports(options.target, notes):
-        opened = open_target(options, notes, report)
-        if opened.model_file:
-            opened.model_file.report()
-        _prepare(opened, options, notes, report)
+        opened = _open(options, notes, report)
         model = opened.built.model
+        device = _device(options.device)  # only now, since the file may import the package that adds the device
         if isinstance(model, nn.Module) and (device or dtype):
             with user_code("Applying --device and --dtype"):
                 model.to(device, dtype)
         report("making the inputs")
         factory = InputFactory(model, opened.namespace, options.seed, dtype, device, notes)
         resolver = InputResolver(factory, options)
-        own = examples_of(opened.built, opened.model_file, as_written=not (options.arguments or options.defines))
-        args, kwargs = factory.finish(resolver.complete(itertools.chain(opened.examples, own)))
-        if not resolver.guessed and _may_lack_a_package(opened):
-            error = factory.dry_runner.run(args, kwargs).error
-            if isinstance(error, ImportError):
-                raise Refusal(f"The model cannot run: {describe(error)}")
+        as_written = not (options.arguments or options.defines or opened.built.hyperparameters)
+        own = examples_of(opened.built, opened.model_file, as_written=as_written)
+        with factory.dry_runner:
+            args, kwargs = factory.finish(resolver.complete(itertools.chain(opened.examples, own)))
+            if not resolver.guessed and _may_lack_a_package(opened):
+                error = factory.dry_runner.run(lambda: (args, kwargs)).error
+                if isinstance(error, ImportError):
+                    raise Refusal(f"The model cannot run: {describe(error)}")
     file, line = _place(opened)
     loss_fn, notes = _loss(opened, options.loss), list(dict.fromkeys(notes))
     return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, resolver.guessed)
@@ -91,15 +92,22 @@ def _device(name: str | None) -> torch.device | None:
         raise Refusal(f"--device {name} cannot be used here: {headline(error)[:200]}") from error
 
 
-def _prepare(opened: OpenedTarget, options: LoadOptions, notes: list[str], report: Callable[[str], None]) -> None:
-    """Apply --weights, --train or --eval, and --setup, which may put another model in its place."""
+def _open(options: LoadOptions, notes: list[str], report: Callable[[str], None]) -> OpenedTarget:
+    """Build the model. Then apply --weights, --train or --eval, and --setup, which may replace the model."""
+    checkpoint = Checkpoint(options.weights) if options.weights else None
+    opened = open_target(options, checkpoint, notes, report)
     built = opened.built
+    if opened.model_file:
+        opened.model_file.report()
+    if built.hyperparameters:
+        shown = some((f"{name}={reprlib.repr(value)}" for name, value in built.hyperparameters.items()), 20)
+        notes.append(f"Built with the hyperparameters in {options.weights}: {shown}")
     if not callable(built.model) or inspect.isclass(built.model):
         what = built.model.__name__ if inspect.isclass(built.model) else f"of type {type(built.model).__name__}"
         raise Refusal(f"The model of {options.target} is {what}, not an nn.Module or a function of tensors.")
-    if options.weights:
-        report(f"reading {options.weights}")
-        load_weights(built.model, options.weights, notes)
+    if checkpoint:
+        report(f"reading {checkpoint.name}")
+        load_weights(built.model, checkpoint, notes)
     if options.mode and isinstance(built.model, nn.Module):
         with user_code(f"--{options.mode}"):
             built.model.train(options.mode == "train")
@@ -110,13 +118,13 @@ def _prepare(opened: OpenedTarget, options: LoadOptions, notes: list[str], repor
         with user_code(f"--setup {code}"):
             exec(compile(code, "<setup>", "exec"), names)
         built.model = names["model"]
+    return opened
 
 
 def _may_lack_a_package(opened: OpenedTarget) -> bool:
-    model_file = opened.model_file
-    return model_file is not None and bool(
-        model_file.unavailable(ast.Name(type(opened.built.model).__name__, ast.Load()))
-    )
+    model = opened.built.model
+    name = getattr(model, "__name__", type(model).__name__)
+    return opened.model_file is not None and opened.model_file.may_lack_a_package(name)
 
 
 def _loss(opened: OpenedTarget, expression: str | None) -> Callable[[Any], Any] | None:

@@ -3,37 +3,23 @@
 import contextlib
 import io
 import math
-import os
-import random
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from tdebug.protocol.options import Refusal
+from tdebug.tensors import devices
 
 SMALL_MODEL = 2**28  # bytes
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
-def free_memory() -> int:
-    """Bytes that this process can expect to get."""
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, IndexError):  # not Linux
-        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no container, or its limit is "max"
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return free
-
-
 def require_room(what: str, size: int, advice: str) -> None:
-    if size > (free := free_memory()):
+    if size > (free := devices.free_host_memory()):
         raise Refusal(f"{what} would take {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. {advice}")
 
 
@@ -44,20 +30,18 @@ def bytes_of(model: nn.Module) -> int:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run the user's code an extra time, leaving no trace in the random generators or the output."""
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    generators = devices.RngState()
     try:
-        with torch.random.fork_rng(gpus), contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
+        generators.restore()
 
 
 class MemoryGuard(TorchFunctionMode):
-    """Watches a model being built. Before it grows past `allowance`, `rehearse` builds it on `meta` to size it.
+    """Watches a model being built. Before it grows past `allowance`, `rebuild` builds it on `meta` to size it.
 
-    So a small model is built only once. `rehearse` returns the objects that it made.
+    So a small model is built only once. `rebuild` returns the objects that it made.
     """
 
     def __init__(self, rebuild: Callable[[], Iterable[object]], allowance: int = SMALL_MODEL) -> None:
@@ -67,7 +51,7 @@ class MemoryGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FACTORIES and (size := _requested_bytes(args, kwargs)):
+        if size := requested_bytes(func, args, kwargs):
             self._allowance -= size
             if self._allowance < 0:
                 self._allowance = math.inf
@@ -78,7 +62,7 @@ class MemoryGuard(TorchFunctionMode):
 
 
 def require_fit(rebuild: Callable[[], Iterable[object]]) -> None:
-    """Build on `meta`, and refuse if any module that `rehearse` returns would not fit."""
+    """Build on `meta`, and refuse if any module that `rebuild` returns would not fit."""
     registered: list[nn.Parameter] = []
     hook = nn.modules.module.register_module_parameter_registration_hook(lambda m, n, p: registered.append(p))
     try:
@@ -103,11 +87,19 @@ class _SkipInitialisation(TorchFunctionMode):
         name, first = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
         if name.endswith("_") and not name.endswith("__") and isinstance(first, torch.Tensor):
             return first
-        return (torch.empty if func in _FACTORIES and "generator" not in kwargs else func)(*args, **kwargs)
+        if func in _FACTORIES:  # on `meta` even if the constructor names a device
+            options: dict[str, Any] = {**kwargs, "device": "meta"}
+            options.pop("generator", None)
+            return torch.empty(*args, **options)
+        return func(*args, **kwargs)
 
 
-def _requested_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def requested_bytes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The main memory that a call such as `torch.empty(...)` asks for."""
+    if func not in _FACTORIES:
+        return 0
     shape = args[0] if args and isinstance(args[0], tuple | list) else kwargs.get("size", args)
-    if not str(kwargs.get("device") or "cpu").startswith("cpu") or not all(isinstance(n, int) for n in shape):
+    device = torch.get_default_device() if kwargs.get("device") is None else kwargs["device"]
+    if not str(device).startswith("cpu") or not all(isinstance(n, int) for n in shape):
         return 0
     return int(math.prod(shape) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize)

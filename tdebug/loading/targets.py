@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from tdebug.loading import expressions, questions
+from tdebug.loading import expressions
 from tdebug.loading.building.builder import BuiltModel, ModelBuilder
 from tdebug.loading.building.constructor import Constructor
 from tdebug.loading.building.discovery import is_builder
+from tdebug.loading.building.forms import FormMaker
 from tdebug.loading.errors import MissingArguments, did_you_mean, existing_file, user_code
 from tdebug.loading.inputs.examples import ExampleInputs
 from tdebug.loading.inputs.factory import Inputs
@@ -24,8 +25,9 @@ from tdebug.loading.memory import MemoryGuard, require_fit
 from tdebug.loading.source.importing import ParsedFile
 from tdebug.loading.source.model_file import ModelFile
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, archive_kind
-from tdebug.loading.user_modules import is_user_file
+from tdebug.loading.weights.checkpoint import Checkpoint, Hyperparameters
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.tensors.frames import is_user_file
 
 Report = Callable[[str], None]
 _FILE_SUFFIXES = (".py", ".ipynb", ".pt2", ".ts", ".onnx", *TENSOR_SUFFIXES)
@@ -39,7 +41,7 @@ class OpenedTarget:
     examples: list[ExampleInputs] = field(default_factory=list)
 
 
-def open_target(options: LoadOptions, notes: list[str], report: Report) -> OpenedTarget:
+def open_target(options: LoadOptions, checkpoint: Checkpoint | None, notes: list[str], report: Report) -> OpenedTarget:
     if options.target.startswith("hf:"):
         return _open_transformers(options.target[3:], options, report)
     place, name = _split(options.target)
@@ -47,8 +49,8 @@ def open_target(options: LoadOptions, notes: list[str], report: Report) -> Opene
     if is_dotted_name and not os.path.isfile(place):
         file = _find_module_file(place)
         if file is None:
-            return _open_installed(place, name, options, report)
-        return _open_script(file, place, name, options, notes, report)
+            return _open_installed(place, name, options, checkpoint, report)
+        return _open_file(file, place, name, options, checkpoint, notes, report)
     path = Path(existing_file(place))
     if kind := archive_kind(path):
         report(f"reading {path.name}")
@@ -57,7 +59,7 @@ def open_target(options: LoadOptions, notes: list[str], report: Report) -> Opene
         raise Refusal(f"{place} holds tensors, not a model's code. Use: tdebug MODEL.py --weights {place}")
     if path.suffix.lower() not in (".py", ""):
         raise Refusal(f"{place} is not a Python file, a TorchScript archive or a .pt2 archive.")
-    return _open_script(path, place, name, options, notes, report)
+    return _open_file(path, place, name, options, checkpoint, notes, report)
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -69,8 +71,14 @@ def _split(target: str) -> tuple[str, str]:
     return place, name.strip()
 
 
-def _open_script(
-    path: Path, typed: str, name: str, options: LoadOptions, notes: list[str], report: Report
+def _open_file(
+    path: Path,
+    typed: str,
+    name: str,
+    options: LoadOptions,
+    checkpoint: Checkpoint | None,
+    notes: list[str],
+    report: Report,
 ) -> OpenedTarget:
     report(f"importing {path.name}")
     with user_code(f"Reading {typed}"):
@@ -83,8 +91,16 @@ def _open_script(
     model_file.open(whole=whole)
     if whole and name in ("", "model") and isinstance(model := model_file.namespace.get("model"), torch.nn.Module):
         return OpenedTarget(BuiltModel(model, model_file.line_of("model")), model_file, model_file.namespace)
+    saved = _hyperparameters(checkpoint, report)
     report(f"building {name or 'the model'}")
-    return OpenedTarget(ModelBuilder(model_file, typed, options).build(name), model_file, model_file.namespace)
+    return OpenedTarget(ModelBuilder(model_file, typed, options, saved).build(name), model_file, model_file.namespace)
+
+
+def _hyperparameters(checkpoint: Checkpoint | None, report: Report) -> Hyperparameters:
+    if checkpoint is None:
+        return Hyperparameters()
+    report(f"reading {checkpoint.name}")
+    return checkpoint.hyperparameters()
 
 
 def _find_module_file(dotted: str) -> Path | None:
@@ -99,7 +115,9 @@ def _find_module_file(dotted: str) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") and is_user_file(origin) else None
 
 
-def _open_installed(module_name: str, name: str, options: LoadOptions, report: Report) -> OpenedTarget:
+def _open_installed(
+    module_name: str, name: str, options: LoadOptions, checkpoint: Checkpoint | None, report: Report
+) -> OpenedTarget:
     if not name:
         existing_file(module_name)  # raises: with no colon, it was most likely meant as a file
     _refuse_defines(options)
@@ -113,7 +131,7 @@ def _open_installed(module_name: str, name: str, options: LoadOptions, report: R
             if not hasattr(module, head[0]):
                 raise Refusal(f"{module_name} has nothing called {head[0]}.{did_you_mean(head[0], dir(module))}")
             names[head[0]] = getattr(module, head[0])  # a lazy module makes it only now
-    construct = Constructor(expressions.pairs("-a", options.arguments), names)
+    construct = Constructor(expressions.pairs("-a", options.arguments), names, _hyperparameters(checkpoint, report))
 
     def build() -> Any:
         value = eval(name, names)
@@ -121,9 +139,10 @@ def _open_installed(module_name: str, name: str, options: LoadOptions, report: R
 
     with user_code(f"Building {name}"), MemoryGuard(lambda: [build()]):
         try:
-            return OpenedTarget(BuiltModel(build()), namespace=dict(vars(module)))
+            built = BuiltModel(build(), hyperparameters=construct.from_checkpoint)
         except MissingArguments as missing:
-            raise questions.for_arguments(missing, None, options) from None
+            raise FormMaker(construct, None, options).for_arguments(missing) from None
+    return OpenedTarget(built, namespace=dict(vars(module)))
 
 
 def _open_archive(path: Path, kind: str, name: str, options: LoadOptions) -> OpenedTarget:
@@ -162,7 +181,9 @@ def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opene
         # The class that was saved has the task's head, which AutoModel would drop.
         saved = next(filter(lambda cls: hasattr(transformers, cls), config.architectures or ()), None)
         maker = getattr(transformers, saved or "AutoModel")
-        require_fit(lambda: [maker(config) if saved else maker.from_config(config)])
+        # Transformers 5 loads the weights in the dtype that they were saved in, and earlier versions in float32.
+        dtype = config.dtype if int(transformers.__version__.partition(".")[0]) >= 5 else torch.float32
+        require_fit(lambda: [(maker(config) if saved else maker.from_config(config)).to(dtype)])
         return OpenedTarget(BuiltModel(maker.from_pretrained(name, config=config)))
 
 

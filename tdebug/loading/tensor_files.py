@@ -6,7 +6,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy
@@ -59,10 +59,13 @@ def _cause(error: Exception) -> str:
 
 
 def _plain_data_types() -> list[Any]:
-    """What training scripts store beside the weights: their options, and NumPy scores."""
+    """What training scripts store beside the weights: their options, paths, and NumPy scores."""
     scalar: Any = numpy.float64(0).__reduce__()[0]
     dtypes = [type(numpy.dtype(code)) for code in "?bBhilqefd"]
-    return [argparse.Namespace, numpy.dtype, scalar, (scalar, "numpy.core.multiarray.scalar"), *dtypes]
+    # NumPy 2 renamed its `core` package, and the file may come from either version.
+    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    paths = [(PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")]
+    return [argparse.Namespace, numpy.dtype, *dtypes, *scalars, *paths]
 
 
 def _read_numpy(path: Path) -> torch.Tensor | dict[str, torch.Tensor]:

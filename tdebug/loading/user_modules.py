@@ -1,29 +1,15 @@
-"""Tells the user's own code from installed code, and forgets the former."""
+"""Drops the user's modules from Python's caches, so that an edit is seen."""
 
 import contextlib
-import functools
 import importlib
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable
 
-import torch
+from tdebug.tensors.frames import is_user_file
 
 _NEVER_FORGOTTEN = {"__main__", "__mp_main__", "tdebug", "torch"}
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), os.path.dirname(torch.__file__), os.path.dirname(__file__)]
-    return tuple({spelling(folder) + os.sep for folder in folders for spelling in (os.path.abspath, os.path.realpath)})
-
-
-def is_user_file(file: str) -> bool:
-    if file.startswith("<") or file.startswith(_library_folders()):
-        return False
-    return not {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
 
 
 def forget_user_modules() -> None:

@@ -4,6 +4,7 @@ import shlex
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class LoadOptions(Struct, kw_only=True):
@@ -33,11 +34,17 @@ class FormField(Struct):
 
 
 class Question(Struct):
-    """Either whole targets to choose from, or blanks to fill in."""
+    """Either a picker of targets, or a form."""
 
     prompt: str
     targets: list[str] = []
-    blanks: list[FormField] = []
+    blanks: list[FormField] = []  # the form
+    fields: dict[str, list[FormField]] = {}  # for each of the targets that needs arguments, its form
+
+    def options_for(self, target: str, options: LoadOptions) -> LoadOptions:
+        """The options that open one of the targets with its suggested values."""
+        fields = self.fields.get(target, [])
+        return answered(replace(options, target=target), fields, suggested_values(fields))
 
 
 class Refusal(Exception):
@@ -46,6 +53,21 @@ class Refusal(Exception):
     def __init__(self, message: str, question: Question | None = None) -> None:
         super().__init__(message)
         self.question = question
+
+
+def answered(options: LoadOptions, fields: list[FormField], values: list[str]) -> LoadOptions:
+    """The options with a value for each field. An empty value changes nothing."""
+    for field, value in zip(fields, values):
+        if value.strip():
+            option = {"-a": "arguments", "-i": "inputs", "--define": "defines"}[field.flag]
+            others = [item for item in getattr(options, option) if not item.startswith(f"{field.name}=")]
+            options = replace(options, **{option: [*others, f"{field.name}={value.strip()}"]})
+    return options
+
+
+def suggested_values(fields: list[FormField]) -> list[str]:
+    """Each field's suggestion, or a word for the user to replace."""
+    return [field.suggestion or ("SHAPE" if field.flag == "-i" else "VALUE") for field in fields]
 
 
 def command_line(options: LoadOptions) -> str:

@@ -1,63 +1,94 @@
 """Calls a class or a factory with the arguments from -a, filling in config objects."""
 
+import argparse
 import copy
 import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
-from types import SimpleNamespace
 from typing import Any
-
-from torch import nn
 
 from tdebug.loading import expressions
 from tdebug.loading.building.discovery import is_model_class
 from tdebug.loading.errors import MissingArguments, did_you_mean, some
+from tdebug.loading.signatures import parameters_of, required_of, takes_any_keyword
+from tdebug.loading.weights.checkpoint import Hyperparameters
 from tdebug.protocol.options import Refusal
 
 _CONFIG_PARAMETER = re.compile(r"(.*_)?(config|configs|cfg|conf|args|params|hparams|hp|opts?|options|settings)")
 _CONFIG_CLASS = re.compile(r".*(Config|Configuration|Cfg|Args|Arguments|Params|Options|Settings)")
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def parameters_of(function: Callable[..., Any]) -> dict[str, Parameter]:
-    """The parameters that have names."""
-    return {name: p for name, p in _signature(function).parameters.items() if p.kind not in _VARIADIC}
+class ConfigFields(argparse.Namespace):
+    """A config that has no class of its own. Models read one by attribute or by key."""
 
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "ConfigFields":
+        """A name such as `data.size` makes a section."""
+        config = cls()
+        for path, value in fields.items():
+            *sections, name = path.split(".")
+            owner = config
+            for section in sections:
+                owner = vars(owner).setdefault(section, cls())
+            setattr(owner, name, value)
+        return config
 
-def required_of(function: Callable[..., Any]) -> list[str]:
-    return [name for name, parameter in parameters_of(function).items() if parameter.default is Parameter.empty]
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)
 
-def takes_any_keyword(function: Callable[..., Any]) -> bool:
-    if inspect.isclass(function) and function.__init__ is nn.Module.__init__:
-        return False  # nn.Module's own __init__ is written with **kwargs, and refuses them
-    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in _signature(function).parameters.values())
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # written in C
-        return inspect.signature(lambda *args, **kwargs: None)
+    def keys(self) -> Iterable[str]:
+        return vars(self).keys()
 
 
 class Constructor:
-    def __init__(self, arguments: dict[str, str], namespace: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, str], namespace: dict[str, Any], saved: Hyperparameters) -> None:
         self._arguments = arguments
         self._namespace = namespace
+        self._saved = saved
         self.configs: list[str] = []  # the config classes that were chosen, for the notes
         self.unset: list[str] = []  # their fields that are None, as -a would name them
+        self.from_checkpoint: dict[str, Any] = {}  # the hyperparameters that the last call used
+        self.builder: Callable[..., Any] | None = None  # of the last call
 
     def __call__(self, builder: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call as the file does, but with -a in place of its own arguments."""
-        return self._call(builder, args, kwargs, self._arguments, "")
+        """Call as the file does, but with -a and a checkpoint's hyperparameters in place of its own arguments."""
+        self.builder = builder
+        self.from_checkpoint = self._hyperparameters(builder, [*list(parameters_of(builder))[: len(args)], *kwargs])
+        args, kwargs = self._bind(builder, args, kwargs | self.from_checkpoint, self._arguments, "")
+        return builder(*args, **kwargs)
 
-    def _call(
+    def with_arguments(self, arguments: dict[str, str]) -> "Constructor":
+        return Constructor(arguments, self._namespace, self._saved)
+
+    def check_arguments(self, builder: Callable[..., Any]) -> None:
+        """Raise MissingArguments if a call would. The model is not built."""
+        self.with_arguments(self._arguments)._bind(builder, (), self._hyperparameters(builder, []), self._arguments, "")
+
+    def replaced(self, builder: Any) -> set[str]:
+        """The arguments that a call takes from -a or the checkpoint, whatever the file passes."""
+        return {*self._arguments, *(self._hyperparameters(builder, []) if _is_lightning(builder) else ())}
+
+    def _hyperparameters(self, builder: Any, passed: list[str]) -> dict[str, Any]:
+        """A LightningModule gets them as from `load_from_checkpoint`. Another model gets only those that it lacks."""
+        values, parameters = self._saved.values, parameters_of(builder)
+        if self._saved.argument in parameters:
+            values = {self._saved.argument: ConfigFields(**values)}
+        if not _is_lightning(builder):
+            values = {name: values[name] for name in required_of(builder) if name in values and name not in passed}
+        elif not takes_any_keyword(builder):
+            values = {name: value for name, value in values.items() if name in parameters}
+        # A copy, since the model may be built more than once and may change what it is given.
+        return {name: copy.deepcopy(value) for name, value in values.items() if name not in self._arguments}
+
+    def _bind(
         self, builder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: dict[str, str], prefix: str
-    ) -> Any:
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         parameters = parameters_of(builder)
         fields: dict[str, dict[str, str]] = {}
         for path, text in typed.items():
@@ -79,12 +110,12 @@ class Constructor:
                 try:
                     holder[name] = self._config(builder, parameter, fields.get(name, {}), f"{prefix}{name}")
                 except MissingArguments as error:
-                    missing |= error.missing
+                    missing |= error.parameters
         if missing:
             raise MissingArguments(builder, missing)
         if unplaced := fields.keys() - parameters.keys():
             raise Refusal(self._unknown(builder, prefix, unplaced.pop()))
-        return builder(*positional.values(), *args[len(positional) :], **kwargs)
+        return (*positional.values(), *args[len(positional) :]), kwargs
 
     def _value(self, text: str, parameter: Parameter | None) -> Any:
         wants_text = parameter is not None and (parameter.annotation in (str, "str") or type(parameter.default) is str)
@@ -96,11 +127,11 @@ class Constructor:
         if maker is None and not fields:
             raise MissingArguments(builder, {path: parameter})
         if maker is None:
-            return SimpleNamespace(**{name: self._value(text, None) for name, text in fields.items()})
+            return ConfigFields.of({name: self._value(text, None) for name, text in fields.items()})
         self.configs.append(maker.__qualname__)
         # Through the constructor where possible, so that fields derived in __post_init__ follow.
         accepted = {name: text for name, text in fields.items() if name.partition(".")[0] in parameters_of(maker)}
-        config = self._call(maker, (), {}, accepted, f"{path}.")
+        config = maker(**self._bind(maker, (), {}, accepted, f"{path}.")[1])
         config = self._changed(config, {name: fields[name] for name in fields.keys() - accepted}, f"{path}.")
         self.unset += [f"{path}.{name}" for name, value in getattr(config, "__dict__", {}).items() if value is None]
         return config
@@ -132,6 +163,10 @@ class Constructor:
         hint = did_you_mean(name, known) or did_you_mean(f"{next(iter(parameters), '')}.{name}", known)
         takes = f"It takes {some(known, 20)}." if known else "It takes none."
         return f"-a {prefix}{name}: {getattr(builder, '__name__', builder)} has no argument {name}.{hint} {takes}"
+
+
+def _is_lightning(builder: object) -> bool:
+    return is_model_class(builder) and hasattr(builder, "load_from_checkpoint")
 
 
 def is_config_name(name: str) -> bool:

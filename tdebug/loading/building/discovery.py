@@ -19,11 +19,12 @@ from tdebug.loading.source.slicing import Statement
 class ConstructorCall:
     """A place where the file calls a model's class or factory."""
 
-    scope: CodeBlock
+    block: CodeBlock
     statement: Statement
     call: ast.Call
     builder: Callable[..., Any]
     variable: str | None  # the name that the model is given there
+    source: str  # of the call as it is written, since -a rewrites `call`
 
 
 def resolve(node: ast.AST, namespace: dict[str, Any]) -> Any:
@@ -86,52 +87,59 @@ class ModelDiscovery:
     def __init__(self, model_file: ModelFile) -> None:
         self._model_file = model_file
         self._definitions = model_file.slicer.definitions
-        self.scopes = model_file.scopes()
-        self.sites = [site for scope in self.scopes for site in self._sites_in(scope)]
+        self.blocks = model_file.blocks()
+        self.sites = [site for block in self.blocks for site in self._sites_in(block)]
 
     def candidates(self) -> list[str]:
         """The names that the file's main model could have. One name means that it is clear."""
         model_file, instances = self._model_file, self._instances()
         value = model_file.namespace.get("model", ...)
-        is_defined = value is not ... or self.variable_scope("model") is model_file.top
+        is_defined = value is not ... or self.variable_block("model") is model_file.top
         # `model = None` waits for main() to fill it, and `import model` is something else.
         may_be_it = is_defined and value is not None and not inspect.ismodule(value)
         if "model" in instances or (may_be_it and (model_file.has_example or not instances)):
             return ["model"]
-        return instances or self._root_classes() or self._factories() or self._functions()
+        return self._without_twins(instances) or self._root_classes() or self._factories() or self._functions()
 
-    def variable_scope(self, name: str) -> CodeBlock | None:
-        """The first scope that assigns to the name."""
-        for scope in self.scopes:
+    def variable_block(self, name: str) -> CodeBlock | None:
+        """The first block that assigns to the name."""
+        for block in self.blocks:
             nodes = [
                 statement.node
-                for statement in scope.own
+                for statement in block.own
                 if not isinstance(statement.node, syntax.DEFINITIONS + syntax.IMPORTS)
             ]
             if any(name in syntax.binds(node) for node in nodes):
-                return scope
+                return block
         return None
 
-    def _sites_in(self, scope: CodeBlock) -> list[ConstructorCall]:
+    def twins_of(self, name: str) -> list[str]:
+        """The other variables that hold a model from the same call, such as a target network."""
+        sites = {
+            site.variable: site for site in self.sites if site.variable and site.block is self.variable_block(name)
+        }
+        return [other for other in sites if other != name and name in sites and _are_twins(sites[name], sites[other])]
+
+    def _without_twins(self, names: list[str]) -> list[str]:
+        return [name for index, name in enumerate(names) if not set(self.twins_of(name)) & set(names[:index])]
+
+    def _sites_in(self, block: CodeBlock) -> list[ConstructorCall]:
         namespace, sites = self._model_file.namespace, []
-        for statement in scope.own:
+        for statement in block.own:
             name, value = syntax.assigned_name(statement.node) or (None, None)
             for call in syntax.calls(statement.node):
                 if is_builder(builder := resolve(call.func, namespace)) and _unchained(call) is call:
-                    sites.append(
-                        ConstructorCall(
-                            scope, statement, call, builder, name if value and _unchained(value) is call else None
-                        )
-                    )
+                    variable = name if value and _unchained(value) is call else None
+                    sites.append(ConstructorCall(block, statement, call, builder, variable, ast.unparse(call)))
         return sites
 
     def _instances(self) -> list[str]:
         """Modules at the top level, other than losses and parts of other modules."""
-        named = {s.variable: s for s in self.sites if s.scope is self._model_file.top and s.variable}
+        named = {s.variable: s for s in self.sites if s.block is self._model_file.top and s.variable}
         sites = {name: site for name, site in named.items() if not _is_loss_or_transform(site.builder)}
         used = set[str]().union(*(syntax.reach([s.call], self._definitions) - {name} for name, s in sites.items()))
         if classes := self._classes():
-            # A loose nn.Linear beside the file's own classes is a detail, and so is a trial of one of their blocks.
+            # A single nn.Linear beside the file's own classes is not the model, nor is a test of one of their parts.
             parts = set(classes) - set(self._roots(classes))
             used |= {name for name, site in sites.items() if _is_layer(site.builder)}
             used |= {n for n, s in sites.items() if syntax.last_name(s.call.func) in parts and self._in_main_block(s)}
@@ -169,7 +177,7 @@ class ModelDiscovery:
 
     def _factories(self) -> list[str]:
         names = [name for name in self._definitions if is_builder(self._model_file.namespace.get(name))]
-        return self._outermost(names) or self._local_instances()
+        return self._outermost(names) or self._without_twins(self._local_instances())
 
     def _local_instances(self) -> list[str]:
         return list(
@@ -183,6 +191,18 @@ class ModelDiscovery:
     def _outermost(self, names: list[str]) -> list[str]:
         used = set[str]().union(*(self._used_by(name) - {name} for name in names))
         return [name for name in names if name not in used]
+
+
+def _are_twins(first: ConstructorCall, second: ConstructorCall) -> bool:
+    """The same call, with nothing that it reads assigned to or changed in between."""
+    if first.source != second.source:
+        return False
+    statements = first.block.own
+    start, end = sorted(statements.index(site.statement) for site in (first, second))
+    nodes = [node for statement in statements[start:end] for node in ast.walk(statement.node)]
+    changed = {syntax.root_name(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+    changed |= {syntax.root_name(node.value) for node in nodes if isinstance(node, ast.Expr)}
+    return not changed & syntax.reads(first.call)
 
 
 def _returns_something(function: ast.FunctionDef) -> bool:

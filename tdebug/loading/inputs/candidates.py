@@ -1,12 +1,11 @@
 """What a model's layers and its parameters' names say about its inputs."""
 
-import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -16,16 +15,30 @@ BATCH = 2  # BatchNorm refuses 1
 _LENGTH = 8
 _SIZES = {1: (64, 256, 1024, 16000), 2: (32, 28, 64, 224, 128, 256, 96, 84, 299), 3: (16, 32, 64)}
 _SIZE_NAME = re.compile(r"(im(g|age)|input|sample)_?(size|res)|resolution|seq_?len|context|ctx|block_size|window")
-_IDS_NAME = re.compile(r"(^|_)(ids?|idx|ind(ex|ices)|tokens?|labels?|targets?|text|words?|seq|src|tgt|trg|y)$")
-_TIME_NAME = re.compile(r"t|time|timesteps?|steps?|sigmas?")
+_IDS_NAME = re.compile(r"(^|_)(ids?|idx|ind(ex|ices)|tokens?|targets?|text|words?|captions?|seqs?|src|tgt|trg|y)$")
+_LABELS_NAME = re.compile(r"(^|_)(labels?|class(es)?)$")  # one for each sample, not a sequence
 _STATE_NAME = re.compile(r"h|hx|h0|h_0|hidden|state|hidden_state")
+_SQUARE = f"{_LENGTH}x{_LENGTH}"
+_IDS = [f"{BATCH}x{_LENGTH}:i64", f"{BATCH}:i64"]
+_MASKS = [f"{shape}:bool:ones" for shape in (f"{BATCH}x{_LENGTH}", f"{BATCH}x1x1x{_LENGTH}", _SQUARE)]
+# The first match counts.
+_SPECS_BY_NAME = {
+    r"mask": [*_MASKS, "None"],
+    # On a GPU, pack_padded_sequence needs the list: it refuses a tensor that is on the device.
+    r"(^|_)len(gth)?s?$": [f"{BATCH}:i64:{_LENGTH}..{_LENGTH + 1}", f"py:{[_LENGTH] * BATCH}"],
+    r"(^|_)pos(itions?)?(_ids)?$": [f"py:torch.arange({_LENGTH})", "py:0"],
+    r"^adj": [f"py:torch.eye({BATCH})"],
+    r"^(t|time|timesteps?|steps?|sigmas?)$": [f"{BATCH}:rand", f"{BATCH}:i64", f"{BATCH}x1:rand"],
+    r"^edge_ind": [f"2x{_LENGTH}:i64:0..{BATCH}"],
+}
 
 
 @dataclass(frozen=True)
 class InputLayer:
-    kind: str  # linear, conv, deconv, embedding, sequence
+    kind: Literal["linear", "conv", "deconv", "embedding", "sequence"]
     width: int  # features, channels or rows
     dimensions: int = 0  # of a convolution
+    output_width: int = 0  # of an embedding
 
 
 def layers_of(model: object) -> list[InputLayer]:
@@ -43,10 +56,10 @@ def _as_layer(module: nn.Module) -> InputLayer | None:
         channels = getattr(module, "in_channels", shape[0 if conv[1] else 1] if shape else 0)
         return InputLayer("deconv" if conv[1] else "conv", channels or 3, int(conv[2]))
     if "Embedding" in kinds and len(shape) == 2:
-        return InputLayer("embedding", shape[0])
-    for attribute, kind in (("input_size", "sequence"), ("embed_dim", "sequence"), ("in_features", "linear")):
+        return InputLayer("embedding", shape[0], output_width=shape[1])
+    for attribute in ("input_size", "embed_dim", "in_features"):
         if (own or "Linear" in kinds) and isinstance(width := getattr(module, attribute, None), int):
-            return InputLayer(kind, width or _LENGTH)
+            return InputLayer("linear" if attribute == "in_features" else "sequence", width or _LENGTH)
     if "Linear" in kinds and len(shape) == 2:
         return InputLayer("linear", shape[1])
     if re.search("LayerNorm|RMSNorm", kinds) and len(shape) == 1:
@@ -55,71 +68,54 @@ def _as_layer(module: nn.Module) -> InputLayer | None:
     return InputLayer("linear", matrices[0].shape[0]) if matrices else None
 
 
-def forward_signature(model: Callable[..., Any]) -> inspect.Signature:
-    function = forward_of(model)
-    if schema := getattr(function, "schema", None):  # TorchScript
-        kind = Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature(
-            [
-                Parameter(
-                    a.name.replace(".", "_"),
-                    kind,
-                    default=a.default_value if a.has_default_value() else Parameter.empty,
-                    annotation=str(a.type),
-                )
-                for a in schema.arguments
-                if a.name != "self"
-            ]
-        )
-    try:
-        return inspect.signature(function)
-    except ValueError:  # written in C
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def forward_of(model: Callable[..., Any]) -> Callable[..., Any]:
-    """The function that takes the inputs, from inside DataParallel and torch.compile."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return forward_of(model.module)
-    if isinstance(model, nn.Module):
-        return forward_of(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model.forward
-    return model
-
-
-def candidates(model: Callable[..., Any], parameter: Parameter) -> list[str]:
-    """Input specs worth trying for one parameter, the likeliest first."""
-    name, annotation = parameter.name.lower(), str(parameter.annotation)
-    layers = layers_of(model)
-    if "Tensor" not in annotation:
-        for kind, specs in (("bool", ["False"]), ("int", ["py:1", "py:0"]), ("float", ["1.0"])):
-            if re.search(rf"\b{kind}\b", annotation):
-                return specs
-    sizes = _declared_sizes(model)
+def candidate_specs(model: Callable[..., Any], parameters: list[Parameter]) -> list[list[str]]:
+    """For each parameter, the input specs worth trying, the likeliest first."""
+    layers, sizes = layers_of(model), _declared_sizes(model)
     by_layer = [spec for layer in _entry_layers(layers) for spec in _specs_for(layer, sizes)]
-    ids = [f"{BATCH}x{_LENGTH}:i64", f"{BATCH}:i64"]
-    square = f"{_LENGTH}x{_LENGTH}"
-    images = [f"{BATCH}x3x{size}x{size}" for size in (*sizes, 32, 224, 256)]
-    first: list[str] = []
-    if "mask" in name:
-        first = [f"{shape}:bool:ones" for shape in (f"{BATCH}x{_LENGTH}", f"{BATCH}x1x1x{_LENGTH}", square)] + ["None"]
-    elif re.search(r"(^|_)len(gth)?s?$", name):
-        first = [f"{BATCH}:i64:{_LENGTH}..{_LENGTH + 1}"]
-    elif re.search(r"(^|_)pos(itions?)?(_ids)?$", name):
-        first = [f"py:torch.arange({_LENGTH})", "py:0"]
-    elif name.startswith("adj"):
-        first = [f"py:torch.eye({BATCH})"]
-    elif _TIME_NAME.fullmatch(name):
-        first = [f"{BATCH}:rand", f"{BATCH}:i64", f"{BATCH}x1:rand"]
-    elif name.startswith("edge_ind"):
-        first = [f"2x{_LENGTH}:i64:0..{BATCH}"]
-    elif _STATE_NAME.fullmatch(name) and any(layer.kind == "sequence" for layer in layers):
-        first = ["None"]
-    elif "LongTensor" in annotation or (_IDS_NAME.search(name) and any(la.kind == "embedding" for la in layers)):
-        first = ids
-    elif re.search(r"im(g|age)|pixel", name):
-        first = [spec for layer in layers if layer.dimensions == 2 for spec in _specs_for(layer, sizes)][:12] or images
-    generic = [f"{BATCH}x{_LENGTH}", f"{BATCH}x{_LENGTH}x{_LENGTH}", *images, square, *ids, "1.0", "None"]
-    return list(dict.fromkeys(first + by_layer + generic))
+    if any(_takes_ids(parameter, layers) for parameter in parameters):
+        by_layer.sort(key=lambda spec: spec.endswith(":i64"))  # the embedding is then for that parameter
+    # A vector may be joined to the output of an embedding, with no layer of its own.
+    joined = [f"{BATCH}x{width}" for width in dict.fromkeys(layer.output_width for layer in layers[:8]) if width]
+    flat = [f"{BATCH}x{_LENGTH}", f"{BATCH}x{_LENGTH}x{_LENGTH}"]
+    generic = [*flat, *_images(sizes), _SQUARE, *_IDS, f"{BATCH}x1x1024", "1.0", "None"]
+    return [
+        _scalar_specs(parameter)
+        or list(dict.fromkeys(_specs_by_name(parameter, layers, sizes) + by_layer + joined + generic))
+        for parameter in parameters
+    ]
+
+
+def _scalar_specs(parameter: Parameter) -> list[str]:
+    annotation = str(parameter.annotation)
+    for kind, specs in (("bool", ["False"]), ("int", ["py:1", "py:0"]), ("float", ["1.0"])):
+        if "Tensor" not in annotation and re.search(rf"\b{kind}\b", annotation):
+            return specs
+    return []
+
+
+def _specs_by_name(parameter: Parameter, layers: list[InputLayer], sizes: list[int]) -> list[str]:
+    name = parameter.name.lower()
+    for pattern, specs in _SPECS_BY_NAME.items():
+        if re.search(pattern, name):
+            return specs
+    if _STATE_NAME.fullmatch(name) and any(layer.kind == "sequence" for layer in layers):
+        return ["None"]
+    if _takes_ids(parameter, layers):
+        return _IDS[::-1] if _LABELS_NAME.search(name) else _IDS
+    if re.search(r"im(g|age)|pixel", name):
+        specs = [spec for layer in layers if layer.dimensions == 2 for spec in _specs_for(layer, sizes)]
+        return specs[:12] or _images(sizes)
+    return []
+
+
+def _takes_ids(parameter: Parameter, layers: list[InputLayer]) -> bool:
+    name = parameter.name.lower()
+    is_named_so = bool(_IDS_NAME.search(name) or _LABELS_NAME.search(name))
+    return "LongTensor" in str(parameter.annotation) or (is_named_so and any(la.kind == "embedding" for la in layers))
+
+
+def _images(declared: list[int]) -> list[str]:
+    return [f"{BATCH}x3x{size}x{size}" for size in (*declared, 32, 224, 256)]
 
 
 def _entry_layers(layers: list[InputLayer]) -> list[InputLayer]:
@@ -144,7 +140,7 @@ def _specs_for(layer: InputLayer, declared: list[int]) -> Iterator[str]:
     else:
         flat, sequences = [(BATCH, layer.width)], [(BATCH, length, layer.width) for length in lengths]
         yield from map(shape_text, flat + sequences if layer.kind == "linear" else sequences + flat)
-        for channels in (1, 3):  # a flattened picture
+        for channels in (1, 3):  # a flattened image
             side = round((layer.width / channels) ** 0.5)
             if side > 4 and channels * side * side == layer.width:
                 yield shape_text((BATCH, channels, side, side))

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import math
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,60 +13,91 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tdebug.loading.memory import bytes_of, free_memory, isolated
+from tdebug.loading.errors import headline
+from tdebug.loading.inputs.model_copy import ModelCopy
+from tdebug.loading.memory import bytes_of, isolated
+from tdebug.protocol.options import Refusal
+from tdebug.tensors import devices
+
+InputKey = int | str  # an input's position or name
+
+_FEW_POSITIONS = 16  # in a feature map: less than 4x4
+_EMBEDDINGS = (nn.functional.embedding, nn.functional.embedding_bag)
+_NORMS = (nn.functional.batch_norm, nn.functional.instance_norm, nn.functional.group_norm)
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 @dataclass
 class DryRun:
+    """It holds no tensors, so that a long search uses no more memory than one run."""
+
     error: BaseException | None = None
-    output: Any = None
+    output_shape: tuple[int, ...] | None = None  # of the first output
     progress: int = 0  # tensor operations that succeeded
-    # For each input that was looked up in an embedding, by position or name: the rows of the smallest such table.
-    rows: dict[int | str, int] = field(default_factory=dict)
+    passed_a_layer: bool = False  # an operation with a weight succeeded
+    tiny_maps: int = 0  # norms and padded convolutions whose feature map had very few positions
+    used: set[InputKey] = field(default_factory=set)  # the inputs that an operation was given
+    # For each input that was looked up in an embedding: the rows of the smallest such table.
+    rows: dict[InputKey, int] = field(default_factory=dict)
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Then the run says nothing about whether the inputs are right."""
+        return self.error is not None and devices.is_out_of_memory(self.error)
 
 
 class DryRunner:
-    """Real tensors, where they fit: most operations on `meta` ones import the compiler, which takes seconds."""
+    """A context manager. The model is copied at the first run, and the copy is released at the end."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model = model
-        self._copy: Callable[..., Any] | None = None
-        self._on_meta = False
+        self._copy: ModelCopy | None = None
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DryRun:
+    def __enter__(self) -> "DryRunner":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._release()
+
+    def run(self, make_inputs: Callable[[], tuple[tuple[Any, ...], dict[str, Any]]]) -> DryRun:
+        """The inputs are made as a part of the run, since they too may not fit on the device."""
         run = DryRun()
         with isolated(), warnings.catch_warnings(), _without_grad(self._model):
             warnings.simplefilter("ignore")
             try:
-                model = self._copy = self._copy if self._copy is not None else self._copied()
-                args, kwargs = map_tensors((args, kwargs), lambda t: t.to("meta") if self._on_meta else t.clone())
-                with _OpObserver(run, [*enumerate(args), *kwargs.items()]):
-                    run.output = model(*args, **kwargs)
-            except (Exception, SystemExit) as error:  # noqa: BLE001 - the failure is the trial's result
+                self._call(make_inputs(), run)
+            except (Exception, SystemExit) as error:  # noqa: BLE001 - the failure is the run's result
                 run.error = error
+                _drop_locals(error)
+            if devices.any_failed():
+                self._copy = None  # nothing can be restored on that device
+                cause = f" ({headline(run.error)})" if run.error else ""
+                raise Refusal(f"The device failed while an input was tried{cause}. Give the real inputs with -i.")
         # A lazy layer has now fixed its size to this input, which may be the wrong one.
         if isinstance(self._model, nn.Module) and any(map(nn.parameter.is_lazy, self._model.parameters())):
-            self._copy = None
+            self._release()
         return run
 
-    def _copied(self) -> Callable[..., Any]:
-        model = self._model
-        if not isinstance(model, nn.Module):
-            return model
-        self._on_meta = bytes_of(model) > free_memory() // 2
-        # deepcopy refuses tensors that are not leaves, such as the weight that weight_norm computes.
-        held = [value for module in model.modules() for value in vars(module).values()]
-        memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor)}
-        if self._on_meta:
-            memo |= {id(t): t.to("meta") for t in (*held, *model.buffers()) if isinstance(t, torch.Tensor)}
-            memo |= {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
-        for value in held:
-            if not isinstance(value, dict | list | set | tuple | nn.Module | torch.Tensor) and not callable(value):
-                try:
-                    copy.deepcopy(value, memo)
-                except (TypeError, RuntimeError):  # a lock, a file or a process group: share it
-                    memo[id(value)] = value
-        return copy.deepcopy(model, memo)
+    def _call(self, inputs: tuple[tuple[Any, ...], dict[str, Any]], run: DryRun) -> None:
+        self._copy = self._copy or ModelCopy(self._model)
+        args, kwargs = map_tensors(inputs, (lambda t: t.to("meta")) if self._copy.on_meta else torch.clone)
+        with _OpObserver(run, [*enumerate(args), *kwargs.items()]):
+            output = self._copy.model(*args, **kwargs)
+        first = output[0] if isinstance(output, tuple | list) and output else output
+        if isinstance(first, torch.Tensor) and not first.is_nested:
+            run.output_shape = tuple(first.shape)
+
+    def _release(self) -> None:
+        if self._copy:
+            self._copy.restore_original()
+        self._copy = None
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A traceback's frames would keep the run's activations alive."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _without_grad(model: object) -> contextlib.AbstractContextManager[Any]:
@@ -73,29 +106,56 @@ def _without_grad(model: object) -> contextlib.AbstractContextManager[Any]:
 
 
 class _OpObserver(TorchFunctionMode):
-    """Counts operations, and follows integer inputs through views and casts to an embedding."""
+    """Fills in a DryRun. It follows integer inputs through views and casts to an embedding."""
 
-    def __init__(self, run: DryRun, inputs: list[tuple[int | str, Any]]) -> None:
+    def __init__(self, run: DryRun, inputs: list[tuple[InputKey, Any]]) -> None:
         super().__init__()
         self._run = run
         # Each tensor is held beside its key so that its id is not reused.
-        self._origins = {id(value): (key, value) for key, value in inputs if _is_integer(value)}
+        self._origins = {id(tensor): (key, tensor) for key, value in inputs for tensor in _tensors_in(value)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        origin = self._origins.get(id(args[0])) if args else None
-        if origin and func in (nn.functional.embedding, nn.functional.embedding_bag):
+        kwargs = kwargs or {}
+        self._run.used |= {self._origins[id(t)][0] for t in _tensors_in((args, kwargs)) if id(t) in self._origins}
+        origin = self._origins.get(id(args[0])) if args and _is_integer(args[0]) else None
+        if func in _EMBEDDINGS:
             rows = len(args[1])
-            self._run.rows[origin[0]] = min(rows, self._run.rows.get(origin[0], rows))
-        result = func(*args, **(kwargs or {}))
+            if origin:
+                self._run.rows[origin[0]] = min(rows, self._run.rows.get(origin[0], rows))
+            _check_indices(args[0], rows)
+        result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor | tuple):
             self._run.progress += 1
+            self._run.passed_a_layer |= any(isinstance(t, nn.Parameter) for t in _tensors_in(args[1:]))
+        if func in _NORMS or (func in _CONVOLUTIONS and _is_padded(args, kwargs)):
+            self._run.tiny_maps += result.dim() > 2 and math.prod(result.shape[2:]) < _FEW_POSITIONS
         if origin and _is_integer(result):
             self._origins[id(result)] = origin[0], result
         return result
 
 
+def _check_indices(indices: torch.Tensor, rows: int) -> None:
+    """On a GPU, an index out of range makes the device unusable for the rest of the process."""
+    if _is_integer(indices) and not (indices.is_cpu or indices.is_meta) and ((indices < 0) | (indices >= rows)).any():
+        raise IndexError(f"an index is out of range for an embedding of {rows} rows")
+
+
+def _is_padded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A convolution with no padding is often meant to end in one position."""
+    padding = args[4] if len(args) > 4 else kwargs.get("padding", 0)
+    return any(padding) if isinstance(padding, tuple | list) else padding not in (0, "valid")
+
+
 def _is_integer(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.int64, torch.int32)
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

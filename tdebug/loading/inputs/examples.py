@@ -50,17 +50,17 @@ def examples_of(built: BuiltModel, model_file: ModelFile | None, *, as_written: 
 
 def _own_calls(built: BuiltModel, model_file: ModelFile, as_written: bool) -> Iterator[ExampleInputs]:
     """The file's calls of the model, if their arguments are made on the spot and not read from a data set."""
-    for scope, call in built.uses:
+    for block, call in built.uses:
         pack = ast.parse("lambda *args, **kwargs: (args, kwargs)", mode="eval").body
         packing = ast.copy_location(ast.Call(pack, call.args, call.keywords), call)
-        nodes = [packing, *(statement.node for statement in model_file.plan(scope, [packing]))]
+        nodes = [packing, *(statement.node for statement in model_file.plan(block, [packing]))]
         if any(isinstance(node, syntax.LOOPS) for node in nodes):
             continue
         if not all(inner is packing or _is_cheap(inner, model_file.namespace) for inner in syntax.calls(*nodes)):
             continue
         try:
             with isolated():
-                args, kwargs = model_file.evaluate(scope, packing)
+                args, kwargs = model_file.evaluate(block, packing)
         except Refusal:
             raise
         except Exception as error:  # noqa: BLE001 - the user's code, run out of its context

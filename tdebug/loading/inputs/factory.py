@@ -15,7 +15,7 @@ from tdebug.loading import expressions
 from tdebug.loading.errors import user_code
 from tdebug.loading.inputs import specs
 from tdebug.loading.inputs.candidates import layers_of
-from tdebug.loading.inputs.dry_run import DryRunner, map_tensors
+from tdebug.loading.inputs.dry_run import DryRun, DryRunner, InputKey, map_tensors
 from tdebug.loading.inputs.specs import TensorSpec
 from tdebug.loading.memory import isolated, require_room
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, read_tensors
@@ -29,7 +29,7 @@ _DEFAULT_BOUND = 10
 
 @dataclass
 class Inputs:
-    """Arguments for the model. Until `InputMaker.finish`, a tensor to be generated is a TensorSpec."""
+    """Arguments for the model. Until `InputFactory.finish`, a tensor to be generated is a TensorSpec."""
 
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -113,12 +113,15 @@ class InputFactory:
 
         return tuple(map(make, inputs.args)), {name: make(value) for name, value in inputs.kwargs.items()}
 
+    def dry_run(self, inputs: Inputs) -> DryRun:
+        return self.dry_runner.run(lambda: self.draft(inputs))
+
     def finish(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Real values, with each integer input ranging over the embedding that it goes into."""
-        items: dict[int | str, Any] = dict([*enumerate(inputs.args), *inputs.kwargs.items()])
+        items: dict[InputKey, Any] = dict([*enumerate(inputs.args), *inputs.kwargs.items()])
         unbounded = [key for key, value in items.items() if isinstance(value, TensorSpec) and value.needs_bounds]
         tables = [layer.width for layer in layers_of(self.model) if layer.kind == "embedding"] if unbounded else []
-        rows = self.dry_runner.run(*self.draft(inputs)).rows if len(tables) > 1 or (tables and unbounded[1:]) else {}
+        rows = self.dry_run(inputs).rows if len(tables) > 1 or (tables and unbounded[1:]) else {}
         for key in unbounded:
             is_mask = "mask" in str(key) and key not in rows
             bound = rows.get(key, 2 if is_mask else min(tables, default=_DEFAULT_BOUND))

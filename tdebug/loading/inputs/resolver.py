@@ -8,16 +8,16 @@ from torch import nn
 
 from tdebug.loading import questions
 from tdebug.loading.errors import describe, did_you_mean, some
-from tdebug.loading.inputs import candidates
+from tdebug.loading.inputs.candidates import candidate_specs
 from tdebug.loading.inputs.dry_run import DryRun
 from tdebug.loading.inputs.examples import ExampleInputs
 from tdebug.loading.inputs.factory import InputFactory, Inputs
-from tdebug.loading.inputs.search import Guess, probe
-from tdebug.loading.inputs.specs import parse_shape
+from tdebug.loading.inputs.search import Guess, InputSearch
+from tdebug.loading.inputs.specs import TensorSpec, parse_shape
+from tdebug.loading.signatures import VARIADIC, annotation_text, forward_of, forward_signature
 from tdebug.protocol.options import FormField, LoadOptions, Refusal
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class InputResolver:
@@ -25,23 +25,52 @@ class InputResolver:
         self._factory = factory
         self._options = options
         self._name = getattr(factory.model, "__name__", type(factory.model).__name__)
-        self._parameters = candidates.forward_signature(factory.model).parameters
+        self._parameters = forward_signature(factory.model).parameters
         self._positional = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL]
+        self._named = {name: p for name, p in self._parameters.items() if p.kind not in VARIADIC}
         self.guessed = False
 
     def complete(self, examples: Iterable[ExampleInputs]) -> Inputs:
-        if getattr(candidates.forward_of(self._factory.model), "__name__", "") == "_forward_unimplemented":
+        if getattr(forward_of(self._factory.model), "__name__", "") == "_forward_unimplemented":
             raise Refusal(f"{self._name} has no forward method. Name one of its parts, or a function that calls it.")
         given = self._factory.parse(self._options.inputs)
         self._check(given)
+        inputs = self._completed(given, examples)
+        self._note_swallowed(given, inputs)
+        return inputs
+
+    def _completed(self, given: Inputs, examples: Iterable[ExampleInputs]) -> Inputs:
         if given.args or (given.kwargs and not self._missing(given)):
             return self._guess(given)
         for example in examples:
             inputs = self._overridden(example, given.kwargs)
-            if example.trusted or self._factory.dry_runner.run(*self._factory.draft(inputs)).error is None:
-                self._factory.notes += [f"Inputs are from {example.origin}."] if example.origin else []
+            if example.trusted or self._may_work(inputs):
+                if example.origin:
+                    self._factory.notes.append(f"Inputs are from {example.origin}.")
                 return inputs
         return self._guess(given)
+
+    def _note_swallowed(self, given: Inputs, inputs: Inputs) -> None:
+        """A misspelled name raises no error in a forward that takes **kwargs."""
+        unknown = [name for name in given.kwargs if name not in self._named]
+        if not unknown:
+            return
+        run = self._factory.dry_run(inputs)
+        catch_all = next(name for name, p in self._parameters.items() if p.kind is Parameter.VAR_KEYWORD)
+        for name in unknown:
+            if name in run.used:
+                continue
+            # Only a tensor can be followed, and only a run that ended shows that it was never used.
+            is_certain = run.error is None and isinstance(given.kwargs[name], TensorSpec | torch.Tensor)
+            effect = "no tensor operation uses it" if is_certain else "it may be ignored"
+            hint = did_you_mean(name, self._named)
+            self._factory.notes.append(
+                f"{self._name} has no input {name}: it goes into **{catch_all}, and {effect}.{hint}"
+            )
+
+    def _may_work(self, inputs: Inputs) -> bool:
+        run = self._factory.dry_run(inputs)
+        return run.error is None or run.out_of_memory
 
     def _overridden(self, example: ExampleInputs, named: dict[str, object]) -> Inputs:
         args, kwargs = list(example.inputs.args), dict(example.inputs.kwargs)
@@ -63,13 +92,13 @@ class InputResolver:
         for name in given.kwargs:
             if name in self._positional[: len(given.args)]:
                 raise Refusal(f"The input {name} is given twice: by its name, and by its position.")
-            if name not in self._parameters and Parameter.VAR_KEYWORD not in kinds:
-                raise Refusal(f"{self._name} has no input {name}.{did_you_mean(name, self._parameters)} {takes}")
+            if name not in self._named and Parameter.VAR_KEYWORD not in kinds:
+                raise Refusal(f"{self._name} has no input {name}.{did_you_mean(name, self._named)} {takes}")
 
     def _missing(self, given: Inputs) -> list[Parameter]:
-        named = [parameter for parameter in self._parameters.values() if parameter.kind not in _VARIADIC]
+        named = list(self._named.values())
         wanted = [parameter.name for parameter in named if parameter.default is Parameter.empty]
-        # In Transformers every input is optional, and the model says which one is not really.
+        # In Transformers every input is optional, and the model says which one is needed.
         model, supplied = self._factory.model, {*self._positional[: len(given.args)], *given.kwargs}
         if not wanted and not supplied & {"inputs_embeds", "encoder_outputs"}:
             wanted = [getattr(model, "main_input_name", named[0].name if named and named[0].default is None else "")]
@@ -83,31 +112,41 @@ class InputResolver:
         missing = self._missing(given)
         if not missing:
             return given
-        guess, run = self._probe(given, missing)
+        guess, run = self._search(given, missing)
         if "NoneType" in str(run.error):
             # An input that defaults to None may be needed all the same.
             supplied = {*self._positional[: len(given.args)], *given.kwargs, *(p.name for p in missing)}
             more = missing + [p for name, p in self._parameters.items() if p.default is None and name not in supplied]
-            if more != missing and (second := self._probe(given, more))[1].error is None:
+            if more != missing and (second := self._search(given, more))[1].error is None:
                 missing, (guess, run) = more, second
         if isinstance(run.error, ImportError | NameError):
             raise Refusal(f"{self._name} cannot run: {describe(run.error)}")
         if run.error:
-            blanks = [FormField("-i", p.name, spec, questions.annotation_text(p)) for p, spec in zip(missing, guess)]
-            prompt = f"Could not guess the inputs of {self._name}: {some(p.name for p in missing)}."
-            detail = f"The guess that got furthest (the fault may be the guess's) ended in {describe(run.error)}"
-            if isinstance(self._factory.model, nn.Module) and isinstance(run.error, AssertionError | AttributeError):
-                detail += "\nIf the model must be prepared first, add --setup 'model.METHOD(...)'."
-            raise questions.fill_in(prompt, blanks, self._options, detail)
+            raise self._question(missing, guess, run.error, run)
         self.guessed = True
-        shown = ", ".join(f"{parameter.name}={spec}" for parameter, spec in zip(missing, guess))
-        self._factory.notes.append(f"Guessed the input {shown}. Give the real one with -i.")
+        self._factory.notes.append(f"Guessed the input {_guess_text(missing, guess)}. Give the real one with -i.")
         return self._filled(given, missing, guess)
 
-    def _probe(self, given: Inputs, missing: list[Parameter]) -> tuple[Guess, DryRun]:
-        factory = self._factory
-        choices = [[self._typed(spec) for spec in candidates.candidates(factory.model, p)] for p in missing]
-        return probe(choices, lambda guess: factory.dry_runner.run(*factory.draft(self._filled(given, missing, guess))))
+    def _question(self, missing: list[Parameter], guess: Guess, error: BaseException, run: DryRun) -> Refusal:
+        # A guess that the first layer accepted may be right, and the fault the model's own.
+        may_work = run.passed_a_layer or run.out_of_memory
+        fields = [
+            FormField("-i", p.name, spec if may_work else "", annotation_text(p)) for p, spec in zip(missing, guess)
+        ]
+        names, shown = some(parameter.name for parameter in missing), _guess_text(missing, guess)
+        if run.out_of_memory:
+            prompt = f"There is not enough free memory to try a guess for the inputs of {self._name}: {names}."
+            detail = f"The guess {shown} may be right. It ended in {describe(error)}"
+        else:
+            prompt = f"Could not guess the inputs of {self._name}: {names}."
+            detail = f"The guess that got furthest, {shown}, may itself be the cause of {describe(error)}"
+        if isinstance(self._factory.model, nn.Module) and isinstance(error, AssertionError | AttributeError):
+            detail += "\nIf the model must be prepared first, add --setup 'model.METHOD(...)'."
+        return questions.form(prompt, fields, self._options, detail)
+
+    def _search(self, given: Inputs, missing: list[Parameter]) -> tuple[Guess, DryRun]:
+        choices = [list(map(self._in_model_dtype, specs)) for specs in candidate_specs(self._factory.model, missing)]
+        return InputSearch(choices, lambda guess: self._factory.dry_run(self._filled(given, missing, guess))).find()
 
     def _filled(self, given: Inputs, missing: list[Parameter], guess: Guess) -> Inputs:
         inputs = Inputs(list(given.args), dict(given.kwargs))
@@ -119,8 +158,11 @@ class InputResolver:
                 inputs.kwargs[parameter.name] = self._factory.value(spec, named=True)
         return inputs
 
-    def _typed(self, spec: str) -> str:
-        """A float spec in the model's own precision."""
+    def _in_model_dtype(self, spec: str) -> str:
         is_float = parse_shape(spec.removesuffix(":rand")) is not None
         dtype = self._factory.model_dtype
         return f"{spec}:{str(dtype).removeprefix('torch.')}" if is_float and dtype != torch.float32 else spec
+
+
+def _guess_text(parameters: list[Parameter], guess: Guess) -> str:
+    return ", ".join(f"{parameter.name}={spec}" for parameter, spec in zip(parameters, guess))

@@ -1,114 +1,185 @@
 """Searches for inputs that a model accepts."""
 
+import itertools
 import math
 import re
 import time
 from collections.abc import Callable, Iterator
-
-import torch
 
 from tdebug.loading.inputs.candidates import BATCH
 from tdebug.loading.inputs.dry_run import DryRun
 from tdebug.loading.inputs.specs import parse_shape, shape_text
 
 Guess = tuple[str, ...]  # one input spec for each unknown parameter
+
 _SECONDS = 10
 _MAX_ELEMENTS = 2**22
+_MAX_COMBINATIONS = 250
+_USUAL_SIDES = (28, 32, 64, 84, 96, 128, 224)
+# A wrong size that torch's error explains.
 _WRONG_WIDTH = re.compile(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)")
-_WRONG_VIEW = re.compile(r"shape '\[(?:-1|2), (\d+)\]' is invalid for input of size (\d+)")
+_WRONG_VIEW = re.compile(rf"shape '\[(?:-1|{BATCH}), (\d+)\]' is invalid for input of size (\d+)")
+_WRONG_SPLIT = re.compile(r"sum exactly to (\d+) .* split_sizes=\[([\d, ]+)\]")
 
 
-def probe(choices: list[list[str]], attempt: Callable[[Guess], DryRun]) -> tuple[Guess, DryRun]:
-    """A guess that works or, failing that, the one that got furthest.
+class InputSearch:
+    def __init__(self, choices: list[list[str]], try_guess: Callable[[Guess], DryRun]) -> None:
+        """`choices` has the specs worth trying for each input, the likeliest first."""
+        self._choices = choices
+        self._try_guess = try_guess
+        self._runs: dict[Guess, DryRun] = {}
+        self._deadline = time.monotonic() + _SECONDS
 
-    It changes one input at a time, and keeps the change if the model then runs further.
-    """
-    tried: dict[Guess, DryRun] = {}
-    deadline = time.monotonic() + _SECONDS
+    def find(self) -> tuple[Guess, DryRun]:
+        """A guess that works or, failing that, the one that got furthest."""
+        for guess in self._guesses():
+            if isinstance(self._run(guess).error, ImportError | NameError):  # no input will help
+                return guess, self._run(guess)
+            if self._works(guess) or time.monotonic() > self._deadline:
+                break
+        guess = self._best()
+        if self._run(guess).error is None:
+            guess = self._enlarged(self._simplified(guess))
+        return guess, self._run(guess)
 
-    def best() -> Guess:
-        return max(tried, key=lambda guess: _score(guess, tried[guess]))
+    def _run(self, guess: Guess) -> DryRun:
+        if guess not in self._runs:
+            self._runs[guess] = self._try_guess(guess)
+        return self._runs[guess]
 
-    def guesses() -> Iterator[Guess]:
-        yield tuple(specs[0] for specs in choices)
-        yield from ((spec,) * len(choices) for spec in choices[0][:4] if all(spec in specs for specs in choices))
+    def _works(self, guess: Guess) -> bool:
+        run = self._run(guess)
+        # `x.view(-1, 320)` accepts some wrong sizes, by making the batch bigger.
+        shape = run.output_shape or ()
+        regrouped = len(shape) == 2 and BATCH not in shape and any(len(_shape(spec)) > 3 for spec in guess)
+        return run.error is None and not regrouped
+
+    def _score(self, guess: Guess) -> tuple[int, int]:
+        run = self._run(guess)
+        if run.error:
+            return 0, run.progress
+        return (2, 0) if self._works(guess) else (1, -(run.output_shape or (0,))[0])
+
+    def _best(self) -> Guess:
+        return max(self._runs, key=self._score)
+
+    def _guesses(self) -> Iterator[Guess]:
+        first = tuple(specs[0] for specs in self._choices)
+        yield from self._with_corrections(first)
+        for spec in self._choices[0][:4]:
+            if all(spec in specs for specs in self._choices):
+                yield from self._with_corrections((spec,) * len(first))
+        yield from self._single_changes()
+        # A wrong input can get further than the right one while another is wrong too. Then two must change at once.
+        width = max(2, round(_MAX_COMBINATIONS ** (1 / len(first))))
+        ranks = itertools.product(*(range(min(width, len(specs))) for specs in self._choices))
+        for rank in sorted(itertools.islice(ranks, 2 * _MAX_COMBINATIONS), key=sum):
+            yield from self._with_corrections(tuple(specs[n] for specs, n in zip(self._choices, rank)))
+        yield from self._single_changes()
+
+    def _single_changes(self) -> Iterator[Guess]:
+        """Change one input at a time, and keep the change if the model then runs further."""
         start = None
-        while start != best():
-            start = best()
-            for index, specs in enumerate(choices):
+        while start != self._best():
+            start = self._best()
+            for index, specs in enumerate(self._choices):
                 for spec in specs:
-                    guess = _with(best(), {index}, spec)
-                    yield guess
-                    yield from _resized(guess, index, tried)
-                    yield from _as_told(guess, index, tried[guess])
+                    yield from self._with_corrections(_replaced(self._best(), {index}, spec))
 
-    for guess in guesses():
-        if guess in tried:
-            continue
-        run = tried[guess] = attempt(guess)
-        if isinstance(run.error, ImportError | NameError):  # no input will cure these
-            return guess, run
-        if _score(guess, run)[0] == 2 or time.monotonic() > deadline:
-            break
-    guess = best()
-    # An input may have been changed on account of another's fault: give each its first choice back, if that works.
-    for index, specs in enumerate(choices):
-        plainer = _with(guess, {index}, specs[0])
-        if tried[guess].error is None and plainer not in tried:
-            tried[plainer] = attempt(plainer)
-            guess = plainer if _score(plainer, tried[plainer]) >= _score(guess, tried[guess]) else guess
-    return guess, tried[guess]
+    def _with_corrections(self, guess: Guess) -> Iterator[Guess]:
+        """The guess, then the other sizes that its error points to."""
+        yield guess
+        for index in range(len(guess)):
+            yield from self._other_widths(guess, index)
+            yield from self._other_sides(guess, index)
+            yield from self._sizes_in_message(guess, index)
+
+    def _other_widths(self, guess: Guess, index: int) -> Iterator[Guess]:
+        """For features that are joined or split before the first layer."""
+        shape, excess = _shape(guess[index]), _excess(self._run(guess))
+        if self._run(guess).error and excess and len(shape) in (2, 3) and ":i64" not in guess[index]:
+            for indices in (_same_spec(guess, index), {index}):
+                change, remainder = divmod(excess, len(indices))
+                resized = (*shape[:-1], shape[-1] - change)
+                if not remainder and 0 < math.prod(resized) <= _MAX_ELEMENTS:
+                    yield _reshaped(guess, indices, resized)
+
+    def _other_sides(self, guess: Guess, index: int) -> Iterator[Guess]:
+        """If a flattened feature map missed a Linear layer's width, bisect on the side of the image or signal."""
+        shape = _shape(guess[index])
+        if len(shape) < 3 or _excess(self._run(guess)) is None:
+            return
+        indices, axes = _same_spec(guess, index), len(shape) - 2
+        # The usual sizes first: several fit, and these are what the author is likely to have meant.
+        usual = _USUAL_SIDES if axes == 2 else ()
+        size, low, high = shape[-1], 0, int((_MAX_ELEMENTS / math.prod(shape[:2])) ** (1 / axes))
+        while True:
+            run = self._run(guess)
+            too_large = run.out_of_memory or (_excess(run) or -1) > 0
+            low, high = (low, size) if too_large else (size, high)
+            if high - low <= 1:
+                return
+            size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
+            guess = _reshaped(guess, indices, (*shape[:2], *[size] * axes))
+            yield guess
+
+    def _sizes_in_message(self, guess: Guess, index: int) -> Iterator[Guess]:
+        """A model that checks its input usually says which size it wants."""
+        shape, error = _shape(guess[index]), self._run(guess).error
+        if len(shape) > 2 and isinstance(error, ValueError | AssertionError):
+            for size in map(int, re.findall(r"\d+", str(error))[:4]):
+                resized = (*shape[:2], *[size] * len(shape[2:]))
+                if 0 < math.prod(resized) <= _MAX_ELEMENTS:
+                    yield _reshaped(guess, {index}, resized)
+
+    def _simplified(self, guess: Guess) -> Guess:
+        """An input may have been changed because another was wrong. Give each its first choice back, if that works."""
+        for index, specs in enumerate(self._choices):
+            simpler = _replaced(guess, {index}, specs[0])
+            if self._score(simpler) >= self._score(guess):
+                guess = simpler
+        return guess
+
+    def _enlarged(self, guess: Guess) -> Guess:
+        """Double the images while strides shrink them to a few positions, over which a norm is meaningless."""
+        while self._run(guess).tiny_maps and time.monotonic() < self._deadline:
+            rank = max(len(_shape(spec)) for spec in guess)
+            larger = guess
+            for index, shape in enumerate(map(_shape, guess)):
+                doubled = (*shape[:2], *(2 * side for side in shape[2:]))
+                if len(shape) == rank > 2 and math.prod(doubled) <= _MAX_ELEMENTS:
+                    larger = _reshaped(larger, {index}, doubled)
+            if not self._works(larger) or self._run(larger).tiny_maps >= self._run(guess).tiny_maps:
+                break
+            guess = larger
+        return guess
 
 
-def _score(guess: Guess, run: DryRun) -> tuple[int, int]:
-    if run.error:
-        return 0, run.progress
-    # `x.view(-1, 320)` accepts some wrong sizes, by making the batch bigger.
-    output = run.output[0] if isinstance(run.output, tuple | list) and run.output else run.output
-    regrouped = isinstance(output, torch.Tensor) and output.dim() == 2 and BATCH not in output.shape
-    has_picture = any(len(parse_shape(spec.partition(":")[0]) or ()) > 3 for spec in guess)
-    return (1, -output.shape[0]) if regrouped and has_picture else (2, 0)
+def _shape(spec: str) -> tuple[int, ...]:
+    """Empty if the spec is not that of a generated tensor."""
+    return parse_shape(spec.partition(":")[0]) or ()
 
 
-def _with(guess: Guess, indices: set[int], spec: str) -> Guess:
+def _same_spec(guess: Guess, index: int) -> set[int]:
+    return {other for other, spec in enumerate(guess) if spec == guess[index]}
+
+
+def _replaced(guess: Guess, indices: set[int], spec: str) -> Guess:
     return tuple(spec if index in indices else old for index, old in enumerate(guess))
 
 
-def _resized(guess: Guess, index: int, tried: dict[Guess, DryRun]) -> Iterator[Guess]:
-    """If a flattened feature map missed a Linear layer's width, bisect on the picture's side or the signal's length."""
-    sizes, colon, dtype = guess[index].partition(":")
-    shape = parse_shape(sizes)
-    if shape is None or len(shape) < 3 or _excess(tried[guess]) is None:
-        return
-    twins = {position for position, spec in enumerate(guess) if spec == guess[index]}
-    axes = len(shape) - 2
-    # The usual sizes first: several fit, and these are what the author is likely to have meant.
-    usual = [28, 32, 64, 84, 96, 128, 224] if axes == 2 else []
-    size, low, high = shape[-1], 0, int((_MAX_ELEMENTS / math.prod(shape[:2])) ** (1 / axes))
-    while True:
-        low, high = (low, size) if (_excess(tried[guess]) or -1) > 0 else (size, high)
-        if high - low <= 1:
-            return
-        size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
-        guess = _with(guess, twins, shape_text((*shape[:2], *[size] * axes)) + colon + dtype)
-        yield guess
-
-
-def _as_told(guess: Guess, index: int, run: DryRun) -> Iterator[Guess]:
-    """A model that checks its input usually says which size it wants."""
-    sizes, colon, dtype = guess[index].partition(":")
-    shape = parse_shape(sizes)
-    if shape and len(shape) > 2 and isinstance(run.error, ValueError | AssertionError):
-        for size in map(int, re.findall(r"\d+", str(run.error))[:4]):
-            told = (*shape[:2], *[size] * len(shape[2:]))
-            if 0 < math.prod(told) <= _MAX_ELEMENTS:
-                yield _with(guess, {index}, shape_text(told) + colon + dtype)
+def _reshaped(guess: Guess, indices: set[int], shape: tuple[int, ...]) -> Guess:
+    _, colon, rest = guess[min(indices)].partition(":")
+    return _replaced(guess, indices, shape_text(shape) + colon + rest)
 
 
 def _excess(run: DryRun) -> int | None:
-    """How many features too many (or too few) reached the layer that refused them."""
-    if width := _WRONG_WIDTH.search(str(run.error)):
+    """How many features too many (or too few) reached the operation that refused them."""
+    message = str(run.error)
+    if width := _WRONG_WIDTH.search(message):
         return int(width[1]) - int(width[2])
-    if view := _WRONG_VIEW.search(str(run.error)):
+    if view := _WRONG_VIEW.search(message):
         return int(view[2]) // BATCH - int(view[1])
-    return 1 if run.error is None else None
+    if split := _WRONG_SPLIT.search(message):
+        return int(split[1]) - sum(map(int, split[2].split(",")))
+    return 1 if run.error is None else None  # with no error, a view made the batch bigger

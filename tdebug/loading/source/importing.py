@@ -1,4 +1,4 @@
-"""Imports a file from any directory, and survives packages that are not installed."""
+"""Imports a file from any directory, and tolerates packages that are not installed."""
 
 import __future__
 
@@ -17,9 +17,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from tdebug.loading import user_modules
-from tdebug.loading.errors import describe
+from tdebug.loading.errors import describe, root_cause
 from tdebug.loading.source import syntax
 from tdebug.loading.source.placeholders import Placeholder
+from tdebug.tensors.frames import is_user_file
 
 
 class ParsedFile:
@@ -44,15 +45,18 @@ class ParsedFile:
         return code
 
     def execute(self, statement: ast.stmt, names: dict[str, Any]) -> ImportError | None:
-        """Run one statement. If it fails for want of a package, bind placeholders and return the error."""
+        """Run one statement. If it fails because a package is missing, bind placeholders and return the error."""
         if isinstance(statement, ast.Import) and len(statement.names) > 1:
             errors = [self.execute(ast.copy_location(ast.Import([a]), statement), names) for a in statement.names]
             return next(filter(None, errors), None)
-        # Inside `try: import x`, the failure is what the author is asking about.
+        # Inside `try: import x` the import must fail, because the file tests for that.
         was_lenient, _finder.lenient = _finder.lenient, isinstance(statement, syntax.IMPORTS)
         try:
             exec(self.compile(statement), names)
-        except ImportError as error:
+        except (ImportError, NameError) as raised:
+            error = root_cause(raised)
+            if not isinstance(error, ImportError):
+                raise
             placeholder = Placeholder(describe(error))
             names.update({name: placeholder for name in syntax.binds(statement) if name not in names})
             return error
@@ -86,7 +90,7 @@ class _ImportFinder(MetaPathFinder):
         if not self.lenient or BuiltinImporter.find_spec(name):
             return None
         spec = PathFinder.find_spec(name, path)
-        if not (spec and spec.origin and spec.origin.endswith(".py") and user_modules.is_user_file(spec.origin)):
+        if not (spec and spec.origin and spec.origin.endswith(".py") and is_user_file(spec.origin)):
             return None
         spec.loader = _StatementLoader(name, spec.origin)
         return spec
@@ -169,7 +173,7 @@ def import_file(source: ParsedFile, run: Callable[[ModuleType], None]) -> None:
 
 
 def _import_package(name: str, folder: Path) -> None:
-    """By its place, since a search by name would miss `my-project` and might find an installed `datasets`."""
+    """Import by path, since a search by name would miss `my-project` and might find an installed `datasets`."""
     init = folder / "__init__.py"
     spec = ModuleSpec(name, None, is_package=True)
     if init.is_file():

@@ -1,21 +1,23 @@
 """A model file, of which only the needed statements have run."""
 
 import ast
+import builtins
 import contextlib
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
 from tdebug.loading import expressions
 from tdebug.loading.errors import MissingArguments, describe, did_you_mean, headline, short_path, some, user_code
-from tdebug.loading.memory import SMALL_MODEL, MemoryGuard, free_memory
+from tdebug.loading.memory import SMALL_MODEL, MemoryGuard
 from tdebug.loading.source import syntax
 from tdebug.loading.source.importing import ParsedFile, import_file
 from tdebug.loading.source.placeholders import reason_of
 from tdebug.loading.source.slicing import Slicer, Statement, pruned, statements_of
 from tdebug.protocol.options import Refusal
+from tdebug.tensors import devices
 
 _PLAIN_VALUES = {"dict", "list", "tuple", "set", "range", "len", "int", "float", "getLogger", "namedtuple", "TypeVar"}
 
@@ -27,6 +29,7 @@ class CodeBlock:
     outer: list[Statement]
     inner: list[Statement] = field(default_factory=list)
     function: str = ""
+    unknown: frozenset[str] = frozenset()  # the function's parameters that have no default, and that no call gives
 
     @property
     def own(self) -> list[Statement]:
@@ -34,7 +37,7 @@ class CodeBlock:
 
     def before(self, statement: Statement) -> "CodeBlock":
         earlier = self.own[: self.own.index(statement)]
-        return CodeBlock(self.outer, earlier, self.function) if self.function else CodeBlock(earlier)
+        return replace(self, inner=earlier) if self.function else CodeBlock(earlier)
 
 
 class ModelFile:
@@ -64,7 +67,7 @@ class ModelFile:
             statements = [statement for statement in self.top.outer if statement.top in self.imported]
             if not whole:
                 return self._run(statements, self.slicer.declarations(statements), self.namespace)
-            allowance = free_memory() // 4  # generous, since sizing runs a statement a second time
+            allowance = devices.free_host_memory() // 4  # generous, since sizing runs a statement a second time
             for statement in self.imported:
                 if error := self._execute(statement, statement, self.namespace, allowance):
                     self.failures.append((statement, error))
@@ -73,33 +76,46 @@ class ModelFile:
         with user_code(f"Importing {self.name}"):
             import_file(self.source, run)
 
-    def scopes(self) -> list[CodeBlock]:
+    def blocks(self) -> list[CodeBlock]:
         functions = [node for node in self.slicer.definitions.values() if isinstance(node, ast.FunctionDef)]
-        return [self.top, *map(self._scope_of, functions)]
+        return [self.top, *map(self._block_of, functions)]
 
-    def plan(self, scope: CodeBlock, wanted: Iterable[ast.AST]) -> set[Statement]:
+    def plan(self, block: CodeBlock, wanted: Iterable[ast.AST]) -> set[Statement]:
         """The statements that have yet to run before the expressions can be evaluated."""
         names = syntax.reach(wanted, self.slicer.definitions)
-        needed = self.slicer.needed(scope.outer + scope.inner, names, given=self._defines)
+        needed = self.slicer.needed(block.outer + block.inner, names, given=self._defines)
         return {statement for statement in needed if statement.node not in self._done}
 
-    def prepare(self, scope: CodeBlock, wanted: ast.expr) -> dict[str, Any]:
+    def prepare(self, block: CodeBlock, wanted: ast.expr) -> dict[str, Any]:
         """Run what a model needs, and return the names to evaluate it in."""
-        statements = scope.outer + scope.inner
+        statements = block.outer + block.inner
         extras = [ast.Name(name, ast.Load()) for name in ("example_inputs", "loss_fn") if self.has_example]
         names = syntax.reach([wanted, *extras], self.slicer.definitions)
         names |= syntax.reach(self._typed, self.slicer.definitions) - {"model", "out"}
         names |= {name.partition(".")[0] for name in self._defines}
         needed = self.slicer.needed(statements, names, self.slicer.global_setup(statements), self._defines)
-        self._run(scope.outer, needed, self.namespace)
-        local = dict(self.namespace) if scope.function else self.namespace
-        self._run(scope.inner, needed, local)
+        self._run(block.outer, needed, self.namespace)
+        local = dict(self.namespace) if block.function else self.namespace
+        earlier_failures = len(self.failures)
+        self._run(block.inner, needed, local)
+        for index, (node, error) in enumerate(self.failures[earlier_failures:], earlier_failures):
+            if isinstance(error, NameError) and error.name in block.unknown:  # the line itself is correct
+                self.failures[index] = node, LookupError(f"no value is known for {error.name} of {block.function}()")
         return local
 
-    def evaluate(self, scope: CodeBlock, expression: ast.expr) -> Any:
-        """The value of an expression at the end of a scope, leaving the file's globals as they are."""
+    def needs_caller(self, block: CodeBlock, expression: ast.expr) -> bool:
+        """Whether the expression depends on a parameter of the block's function whose value is unknown."""
+        if not block.unknown:
+            return False
+        earlier = [part for s in self.plan(block, [expression]) if s in block.inner for part in (s.node, *s.guards)]
+        read = set[str]().union(*map(syntax.reads, [expression, *earlier]))
+        # A global of the same name is most likely what the caller passes.
+        return bool(read & block.unknown - syntax.binds(self.source.tree) - self._defines.keys())
+
+    def evaluate(self, block: CodeBlock, expression: ast.expr) -> Any:
+        """The value of an expression at the end of a block, leaving the file's globals as they are."""
         names = dict(self.namespace)
-        self._run(scope.outer + scope.inner, self.plan(scope, [expression]), names)
+        self._run(block.outer + block.inner, self.plan(block, [expression]), names)
         return eval(self.source.compile(expression), names)
 
     def build(self, expression: ast.expr, names: dict[str, Any], *, typed: bool = False) -> Any:
@@ -131,10 +147,13 @@ class ModelFile:
     def line_of(self, name: str) -> int:
         return next((statement.node.lineno for statement in self.top.outer if name in syntax.binds(statement.node)), 0)
 
-    def unavailable(self, wanted: ast.AST) -> list[str]:
-        """Why names that the code may read have no real value."""
-        names = sorted(syntax.reach([wanted], self.slicer.definitions))
-        return list(dict.fromkeys(filter(None, (reason_of(self.namespace.get(name)) for name in names))))
+    def may_lack_a_package(self, definition: str) -> bool:
+        """Whether one of the file's classes or functions may read a name that a failed import left without a value."""
+        read = syntax.reach([ast.Name(definition, ast.Load())], self.slicer.definitions)
+        if definition not in self.slicer.definitions:
+            read.discard(definition)  # it is defined elsewhere, as nn.Sequential is
+        undefined = read - self.namespace.keys() - vars(builtins).keys()
+        return bool(undefined) or any(reason_of(self.namespace.get(name)) for name in read)
 
     def explain(self, name: str) -> str | None:
         """Why a name that the file defines has no value."""
@@ -203,24 +222,34 @@ class ModelFile:
             if (owner := name.partition(".")[0]) not in known:
                 raise Refusal(f"--define {name}: {self.name} never uses {owner}.{did_you_mean(owner, known)}")
 
-    def _scope_of(self, function: ast.FunctionDef) -> CodeBlock:
+    def _block_of(self, function: ast.FunctionDef) -> CodeBlock:
         """A function's body, with its parameters set as the file's own call sets them."""
         spec = function.args
         positional = [parameter.arg for parameter in spec.posonlyargs + spec.args]
         given = dict(zip(reversed(positional), reversed(spec.defaults)))
         given |= {parameter.arg: default for parameter, default in zip(spec.kwonlyargs, spec.kw_defaults) if default}
         outer = [statement for statement in self.top.outer if statement.top in self.imported]
+        args: list[ast.expr] = []
+        keywords: dict[str, ast.expr] = {}
         for statement in self.top.outer:
             if found := [c for c in syntax.calls(statement.node) if ast.unparse(c.func) == function.name]:
-                given |= dict(zip(positional, found[0].args)) | {k.arg: k.value for k in found[0].keywords if k.arg}
+                args, keywords = found[0].args, {k.arg: k.value for k in found[0].keywords if k.arg}
                 outer = self.top.before(statement).outer
                 break
+        named = {*positional, *(parameter.arg for parameter in spec.kwonlyargs)}
+        given |= {name: value for name, value in zip(positional, args) if not isinstance(value, ast.Starred)}
+        given |= {name: value for name, value in keywords.items() if name in named}
+        if spec.vararg:
+            given[spec.vararg.arg] = ast.copy_location(ast.Tuple(args[len(positional) :], ast.Load()), function)
+        if spec.kwarg:
+            extra = {name: value for name, value in keywords.items() if name not in named}
+            packed = ast.Dict([ast.Constant(name) for name in extra], list(extra.values()))
+            given[spec.kwarg.arg] = ast.copy_location(packed, function)
         bindings: list[ast.stmt] = [
             ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value, lineno=value.lineno), value)
             for name, value in given.items()
-            if not isinstance(value, ast.Starred)
         ]
-        return CodeBlock(outer, statements_of(bindings + function.body), function.name)
+        return CodeBlock(outer, statements_of(bindings + function.body), function.name, frozenset(named - given.keys()))
 
     def _line_ranges(self, skipped: list[ast.stmt]) -> str:
         runs = [list(run) for out, run in itertools.groupby(self.top.outer, lambda s: s.node in skipped) if out]

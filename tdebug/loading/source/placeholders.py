@@ -1,5 +1,6 @@
 """Stands in for what could not be imported, so that it matters only if it is used."""
 
+import traceback
 from typing import Any, NoReturn
 
 from tdebug.loading.errors import Unavailable
@@ -15,7 +16,7 @@ class Placeholder:
         return f"<unavailable: {self._tdebug_reason.splitlines()[0]}>"
 
     def __getattr__(self, name: str) -> "Placeholder":
-        if name.startswith("_"):  # copy, pickle and inspect ask for such names, and must hear "no"
+        if name.startswith("_"):  # copy, pickle and inspect look for such names, and must not find them
             raise AttributeError(name)
         return self
 
@@ -34,3 +35,15 @@ class Placeholder:
 
 def reason_of(value: object) -> str | None:
     return value._tdebug_reason if isinstance(value, Placeholder) else None
+
+
+def reasons_behind(error: BaseException) -> list[str]:
+    """The reasons of the placeholders that the failing code had been given, as in `nn.Sequential(absent.layer)`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or not isinstance(error, TypeError):
+        return []
+    frame = frames[-1]
+    values = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    if frame.f_locals is not frame.f_globals:
+        values += frame.f_locals.values()
+    return list(dict.fromkeys(filter(None, map(reason_of, values))))

@@ -24,7 +24,7 @@ class Statement:
     guards: tuple[ast.AST, ...] = ()
 
 
-def statements_of(statements: Iterable[ast.stmt]) -> list[Statement]:
+def statements_of(nodes: Iterable[ast.stmt]) -> list[Statement]:
     def inside(node: ast.stmt, top: ast.stmt, guards: tuple[ast.AST, ...]) -> Iterator[Statement]:
         if isinstance(node, ast.If):
             children, guards = node.body + node.orelse, (*guards, node.test)
@@ -38,11 +38,11 @@ def statements_of(statements: Iterable[ast.stmt]) -> list[Statement]:
         for child in children:
             yield from inside(child, top, guards)
 
-    return [step for statement in statements for step in inside(statement, statement, ())]
+    return [inner for node in nodes for inner in inside(node, node, ())]
 
 
 def pruned(statement: ast.stmt, kept: Collection[ast.stmt]) -> ast.stmt:
-    """A copy of the statement with only the kept steps in it."""
+    """A copy of the statement with only the kept statements in it."""
     if statement in kept:
         return statement
     if not isinstance(statement, ast.If | ast.With | ast.Try) or not any(node in kept for node in ast.walk(statement)):
@@ -64,48 +64,54 @@ class Slicer:
             member.name: member for node in classes for member in node.body if isinstance(member, FUNCTIONS)
         }
 
-    def declarations(self, steps: list[Statement]) -> set[Statement]:
+    def declarations(self, statements: list[Statement]) -> set[Statement]:
         """Imports, functions, classes and constants, with whatever it takes to define them."""
         chosen: set[Statement] = set()
         computed: set[str] = set()
-        for step in steps:
-            parts = (step.node, *step.guards)
-            is_constant = isinstance(step.node, ast.Assign | ast.AnnAssign) and not calls(*parts)
-            if _declares(step.node) or (is_constant and not any(syntax.reads(part) & computed for part in parts)):
-                chosen.add(step)
+        for statement in statements:
+            parts = (statement.node, *statement.guards)
+            is_constant = isinstance(statement.node, ast.Assign | ast.AnnAssign) and not calls(*parts)
+            if _declares(statement.node) or (is_constant and not any(syntax.reads(part) & computed for part in parts)):
+                chosen.add(statement)
             else:
-                computed |= self._binds(step.node) | (self._changes(step.node) - self._imported)
-        return self.needed(steps, set(), chosen)
+                computed |= self._binds(statement.node) | (self._changes(statement.node) - self._imported)
+        return self.needed(statements, set(), chosen)
 
-    def global_setup(self, steps: list[Statement]) -> set[Statement]:
-        """Seeding and the like, which no name leads to."""
+    def global_setup(self, statements: list[Statement]) -> set[Statement]:
+        """Seeding and other global settings, which matter though the model reads no name from them."""
         return {
-            step
-            for step in steps
-            if isinstance(step.node, ast.Expr)
-            and isinstance(step.node.value, ast.Call)
-            and _GLOBAL_SETUP.search(last_name(step.node.value.func))
-            and not self.trains(step.node)
+            statement
+            for statement in statements
+            if isinstance(statement.node, ast.Expr)
+            and isinstance(statement.node.value, ast.Call)
+            and _GLOBAL_SETUP.search(last_name(statement.node.value.func))
+            and not self.trains(statement.node)
         }
 
     def needed(
-        self, steps: list[Statement], wanted: set[str], forced: Collection[Statement] = (), given: Collection[str] = ()
+        self,
+        statements: list[Statement],
+        wanted: set[str],
+        forced: Collection[Statement] = (),
+        given: Collection[str] = (),
     ) -> set[Statement]:
-        """The forced steps, and those that give the wanted names their final values. Training is never needed."""
-        changes = self._changes_before_training(steps)
+        """The forced statements, and those that give the wanted names their final values. Training is never needed."""
+        changes = self._changes_before_training(statements)
         relevant = set(wanted)
         while True:
             kept, unresolved, count = set(), set(wanted), len(relevant)
-            for step in reversed(steps):
-                bound = self._binds(step.node).difference(given)
-                if step in forced or (step in changes and (bound & unresolved or changes[step] & relevant)):
-                    kept.add(step)
-                    if not step.guards and isinstance(step.node, ast.Assign):
+            for statement in reversed(statements):
+                bound = self._binds(statement.node).difference(given)
+                if statement in forced or (
+                    statement in changes and (bound & unresolved or changes[statement] & relevant)
+                ):
+                    kept.add(statement)
+                    if not statement.guards and isinstance(statement.node, ast.Assign):
                         unresolved -= bound
-                    read = self._reads_at_once(step)
+                    read = self._reads_at_once(statement)
                     unresolved |= read
                     relevant |= read
-            # A later statement may change an object that an earlier one needed: go round again.
+            # A later statement may change an object that an earlier one needed: repeat until nothing is added.
             if len(relevant) == count:
                 return kept
 
@@ -121,21 +127,21 @@ class Slicer:
                 seen |= {callee}
         return False
 
-    def _reads_at_once(self, step: Statement) -> set[str]:
-        if isinstance(step.node, DEFINITIONS):
-            return syntax.reads(step.node, deferred=False) | syntax.reach(step.guards, self.definitions)
-        return syntax.reach((step.node, *step.guards), self.definitions)
+    def _reads_at_once(self, statement: Statement) -> set[str]:
+        if isinstance(statement.node, DEFINITIONS):
+            return syntax.reads(statement.node, deferred=False) | syntax.reach(statement.guards, self.definitions)
+        return syntax.reach((statement.node, *statement.guards), self.definitions)
 
-    def _changes_before_training(self, steps: list[Statement]) -> dict[Statement, set[str]]:
-        """For each step that does not train, what it changes. A reload of the best epoch needs the training."""
+    def _changes_before_training(self, statements: list[Statement]) -> dict[Statement, set[str]]:
+        """For each statement that does not train, what it changes. A reload of the best epoch needs the training."""
         changes: dict[Statement, set[str]] = {}
         trained: set[str] = set()
-        for step in steps:
-            if self.trains(step.node):
-                trained |= self._reads_at_once(step)
+        for statement in statements:
+            if self.trains(statement.node):
+                trained |= self._reads_at_once(statement)
             else:
-                changes[step] = self._changes(step.node) - trained
-                trained -= self._binds(step.node) - syntax.reads(step.node, deferred=False)
+                changes[statement] = self._changes(statement.node) - trained
+                trained -= self._binds(statement.node) - syntax.reads(statement.node, deferred=False)
         return changes
 
     def _binds(self, node: ast.stmt) -> set[str]:

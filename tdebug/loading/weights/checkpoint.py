@@ -1,7 +1,10 @@
 """Loads a checkpoint into a model, and says what did not fit."""
 
+import argparse
+import functools
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,11 +19,40 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPERS = re.compile(r"^(module\.|model\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def load_weights(model: object, name: str, notes: list[str]) -> None:
+@dataclass
+class Hyperparameters:
+    """The constructor's arguments, as Lightning's `save_hyperparameters` stored them."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    argument: str = ""  # the parameter that takes them all as one config, if there is one
+
+
+class Checkpoint:
+    """The file of --weights. It is read when first needed, since the model's file may allow more types in it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return read_tensors(self.name)
+
+    def hyperparameters(self) -> Hyperparameters:
+        saved = self.contents.get("hyper_parameters") if isinstance(self.contents, Mapping) else None
+        if isinstance(saved, argparse.Namespace):
+            saved = vars(saved)
+        if not isinstance(saved, Mapping):
+            return Hyperparameters()
+        # LightningCLI adds entries of its own, such as `_instantiator`.
+        values = {name: value for name, value in saved.items() if isinstance(name, str) and not name.startswith("_")}
+        return Hyperparameters(values, str(self.contents.get("hparams_name") or ""))
+
+
+def load_weights(model: object, checkpoint: Checkpoint, notes: list[str]) -> None:
     if not isinstance(model, nn.Module):
         raise Refusal("--weights needs an nn.Module, and the target is a plain function.")
-    own = model.state_dict()
-    states = _state_dicts(read_tensors(name), "")
+    name, own = checkpoint.name, model.state_dict()
+    states = _state_dicts(checkpoint.contents, "")
     if not states:
         raise Refusal(f"{name} holds no state dict.")
     readings = [(place, state, _match(state, own)) for place, state in states.items()]
