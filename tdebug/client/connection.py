@@ -119,9 +119,9 @@ class Connection:
         old, stop = self._last_of_old_process, status.stop
         if stop and stop.reason == "exit" and stop.status is not None and not stop.message:
             stop = replace(stop, message=describe_end(wire.Ended(stop.status)))
-        self._set(
-            replace(status, serial=old.serial + status.serial, revision=old.revision + status.revision, stop=stop)
-        )
+        serial, revision = old.serial + status.serial, old.revision + status.revision
+        state = "loading" if status.reconnect else status.state
+        self._set(replace(status, state=state, serial=serial, revision=revision, stop=stop))
 
     def _set_exited(self, status: int | None, message: str) -> None:
         now = self.status

@@ -9,7 +9,7 @@ from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Landmark, TensorInfo
 from tdebug.render import plots, reports, tensors
-from tdebug.render.text import DIM, flow, wrap
+from tdebug.render.text import DIM, SUSPECT, flow, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
 from tdebug.ui.panes.lists import ListCursor
 from tdebug.ui.panes.slicing import SlicePane, SliceState, TensorChoice, choose_tensor, cycled_axes
@@ -56,13 +56,16 @@ class TensorPane(SlicePane[TensorState]):
         if state.view != "values":
             top, state = _with_table(top, snapshot, choice)
         below = replace(snapshot, state=state, height=snapshot.height - len(top))
-        if state.view == "origin":
-            lines, state = _origin(below, choice.shown)
-        elif state.view == "layout":
-            lines = tensors.facts(choice.shown, below.width) + _gap(snapshot)
-            lines += tensors.strides(choice.shown, below.width)
-        else:
-            lines, state = _contents(below, choice.shown)
+        facts = tensors.facts(choice.shown, below.width)
+        try:
+            if state.view == "origin":
+                lines, state = _origin(below, choice.shown)
+            elif state.view == "layout":
+                lines = facts + _gap(snapshot) + tensors.strides(choice.shown, below.width)
+            else:
+                lines, state = _contents(below, choice.shown, facts)
+        except Refusal as refusal:  # Not raised, as the call's other tensors may still be readable.
+            lines = facts + wrap(str(refusal), below.width, SUSPECT)
         return Drawing(top + lines, state, choice.selection)
 
     def action_toggle_view(self, view: View) -> None:
@@ -136,10 +139,10 @@ def _with_table(title: list[Text], snapshot: Snapshot[TensorState], choice: Tens
     return [*lines, heading, *(rows[number] for number in table.visible), *_gap(snapshot)], state
 
 
-def _contents(snapshot: Snapshot[TensorState], info: TensorInfo) -> Part:
+def _contents(snapshot: Snapshot[TensorState], info: TensorInfo, facts: list[Text]) -> Part:
     """The statistics, then the histogram and the values, as far as there is room."""
     width, height, state = snapshot.width, snapshot.height, snapshot.state
-    lines = tensors.facts(info, width)
+    lines = list(facts)
     if info.missing:
         return lines, state
     if not info.layout.numel:
