@@ -1,12 +1,13 @@
 """From options to a model that is ready to run."""
 
+import contextlib
 import inspect
 import itertools
 import linecache
 import random
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,12 @@ from tdebug.loading.inputs.examples import examples_of
 from tdebug.loading.inputs.factory import InputFactory
 from tdebug.loading.inputs.resolver import InputResolver
 from tdebug.loading.inputs.specs import float_dtype
-from tdebug.loading.signatures import forward_of
+from tdebug.loading.signatures import forward_of, name_of
 from tdebug.loading.source.importing import fresh_imports
 from tdebug.loading.targets import OpenedTarget, open_target
 from tdebug.loading.weights.checkpoint import Checkpoint, load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.tensors import devices
 from tdebug.tensors.frames import is_user_file
 
 
@@ -64,7 +66,7 @@ def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
         resolver = InputResolver(factory, options)
         as_written = not (options.arguments or options.defines or opened.built.hyperparameters)
         own = examples_of(opened.built, opened.model_file, as_written=as_written)
-        with factory.dry_runner:
+        with _refusing_full_memory(), factory.dry_runner:
             args, kwargs = factory.finish(resolver.complete(itertools.chain(opened.examples, own)))
             if not resolver.guessed and _may_lack_a_package(opened):
                 error = factory.dry_runner.run(lambda: (args, kwargs)).error
@@ -73,6 +75,16 @@ def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
     file, line = _place(opened)
     loss_fn, notes = _loss(opened, options.loss), list(dict.fromkeys(notes))
     return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, resolver.guessed)
+
+
+@contextlib.contextmanager
+def _refusing_full_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise Refusal(f"The inputs do not fit beside the model: {headline(error)}") from error
 
 
 def _seed(seed: int) -> None:
@@ -98,7 +110,7 @@ def _open(options: LoadOptions, notes: list[str], report: Callable[[str], None])
     opened = open_target(options, checkpoint, notes, report)
     built = opened.built
     if opened.model_file:
-        opened.model_file.report()
+        opened.model_file.add_notes()
     if built.hyperparameters:
         shown = some((f"{name}={reprlib.repr(value)}" for name, value in built.hyperparameters.items()), 20)
         notes.append(f"Built with the hyperparameters in {options.weights}: {shown}")
@@ -122,9 +134,7 @@ def _open(options: LoadOptions, notes: list[str], report: Callable[[str], None])
 
 
 def _may_lack_a_package(opened: OpenedTarget) -> bool:
-    model = opened.built.model
-    name = getattr(model, "__name__", type(model).__name__)
-    return opened.model_file is not None and opened.model_file.may_lack_a_package(name)
+    return opened.model_file is not None and opened.model_file.may_lack_a_package(name_of(opened.built.model))
 
 
 def _loss(opened: OpenedTarget, expression: str | None) -> Callable[[Any], Any] | None:

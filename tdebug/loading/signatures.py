@@ -10,6 +10,11 @@ from torch import nn
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+def name_of(value: object) -> str:
+    """Of a function, a class, or an instance's class."""
+    return getattr(value, "__name__", type(value).__name__)
+
+
 def parameters_of(function: Callable[..., Any]) -> dict[str, Parameter]:
     """The parameters that have names."""
     return {name: p for name, p in _signature(function).parameters.items() if p.kind not in VARIADIC}

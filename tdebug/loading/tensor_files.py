@@ -17,6 +17,12 @@ from tdebug.loading.errors import existing_file, headline
 from tdebug.protocol.options import Refusal
 
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+_LIGHTNING_DICT_MODULES = (
+    "lightning.fabric.utilities.data",
+    "lightning_fabric.utilities.data",
+    "lightning.pytorch.utilities.parsing",
+    "pytorch_lightning.utilities.parsing",
+)
 
 
 def read_tensors(name: str) -> Any:
@@ -32,11 +38,11 @@ def read_tensors(name: str) -> Any:
         with torch.serialization.safe_globals(_plain_data_types()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # each reader has its own errors for a damaged file
-        code = re.search(r"GLOBAL (\S+)|(Object arrays)", str(error))
-        if code is None:
+        pickled = _pickled_object(error)
+        if pickled is None:
             raise Refusal(f"Cannot read {name}: it is damaged, or holds no tensors ({_cause(error)}).") from error
         raise Refusal(
-            f"{name} holds pickled Python objects ({code[1] or code[2]}), and reading them could run code.\n"
+            f"{name} holds pickled Python objects ({pickled}), and reading them could run code.\n"
             "If you trust it, load it in Python and save only the tensors, as in\n"
             "  torch.save(torch.load(FILE, weights_only=False).state_dict(), 'weights.pt')"
         ) from error
@@ -53,6 +59,14 @@ def archive_kind(path: Path) -> str | None:
     return "export" if names & {"archive_format", "serialized_exported_program.json"} else None
 
 
+def _pickled_object(error: Exception) -> str | None:
+    """What a reader refused to unpickle. Torch and NumPy say it only in their messages."""
+    if isinstance(error, _ForbiddenGlobal):
+        return error.name
+    found = re.search(r"GLOBAL (\S+)|(Object arrays)", str(error))
+    return found[1] or found[2] if found else None
+
+
 def _cause(error: Exception) -> str:
     # torch's own text for any bad pickle begins by advising weights_only=False.
     return "not a file from torch.save" if "weights_only" in str(error) else headline(error)[:200]
@@ -65,7 +79,8 @@ def _plain_data_types() -> list[Any]:
     # NumPy 2 renamed its `core` package, and the file may come from either version.
     scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     paths = [(PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")]
-    return [argparse.Namespace, numpy.dtype, *dtypes, *scalars, *paths]
+    hyperparameters = [(OrderedDict, f"{module}.AttributeDict") for module in _LIGHTNING_DICT_MODULES]
+    return [argparse.Namespace, numpy.dtype, *dtypes, *scalars, *paths, *hyperparameters]
 
 
 def _read_numpy(path: Path) -> torch.Tensor | dict[str, torch.Tensor]:
@@ -77,6 +92,12 @@ def _read_numpy(path: Path) -> torch.Tensor | dict[str, torch.Tensor]:
         return convert(loaded)
     with loaded:
         return {name: convert(loaded[name]) for name in loaded.files}
+
+
+class _ForbiddenGlobal(pickle.UnpicklingError):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
 
 
 class _ScriptObject:
@@ -100,7 +121,7 @@ class _ScriptUnpickler(pickle.Unpickler):
             return lambda value, *tags: value
         allowed = {"torch._utils._rebuild_tensor_v2": _rebuild_tensor, "collections.OrderedDict": OrderedDict}
         if f"{module}.{name}" not in allowed:
-            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+            raise _ForbiddenGlobal(f"{module}.{name}")
         return allowed[f"{module}.{name}"]
 
     def persistent_load(self, saved: Any) -> torch.Tensor:

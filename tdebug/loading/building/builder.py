@@ -18,7 +18,7 @@ from tdebug.loading.building.discovery import ConstructorCall, ModelDiscovery, i
 from tdebug.loading.building.forms import FormMaker
 from tdebug.loading.errors import MissingArguments, Unavailable, describe, did_you_mean, headline, root_cause, some
 from tdebug.loading.memory import isolated
-from tdebug.loading.signatures import parameters_of, required_of, takes_any_keyword
+from tdebug.loading.signatures import name_of, parameters_of, required_of, takes_any_keyword
 from tdebug.loading.source import syntax
 from tdebug.loading.source.model_file import CodeBlock, ModelFile
 from tdebug.loading.source.placeholders import reason_of, reasons_behind
@@ -160,7 +160,7 @@ class ModelBuilder:
         inner = [s for s in direct if s.block.function in factories and not self._required(s.block.function)]
         if self._arguments:
             # A factory that does not take the argument may call a class that does.
-            inner += [site for site in sites if site.block.function == _name_of(builder)]
+            inner += [site for site in sites if site.block.function == name_of(builder)]
             inner.sort(key=lambda site: all(site.block.function != syntax.last_name(s.call.func) for s in own))
         return [site for site in own + inner if self._accepts(site.builder) and not self._needs_caller(site)]
 
@@ -291,14 +291,10 @@ class ModelBuilder:
     def _unset_globals(self, model: str, first: str) -> list[str]:
         """All the globals that the model reads and that have no value, so that one form asks for them."""
         model_file = self._model_file
-        calls = [site.call for site in self._discovery.sites if model in (site.variable, _name_of(site.builder))]
+        calls = [site.call for site in self._discovery.sites if model in (site.variable, name_of(site.builder))]
         read = syntax.reach([*calls[:1], ast.Name(model, ast.Load())], model_file.slicer.definitions) - {model}
         unset = read & syntax.binds(model_file.source.tree) - model_file.namespace.keys()
         return list(dict.fromkeys([first, *sorted(unset)]))
-
-
-def _name_of(builder: object) -> str:
-    return getattr(builder, "__name__", "")
 
 
 def _callee(call: ast.Call) -> ast.expr:

@@ -13,7 +13,7 @@ from typing import Any
 from tdebug.loading import expressions
 from tdebug.loading.building.discovery import is_model_class
 from tdebug.loading.errors import MissingArguments, did_you_mean, some
-from tdebug.loading.signatures import parameters_of, required_of, takes_any_keyword
+from tdebug.loading.signatures import name_of, parameters_of, required_of, takes_any_keyword
 from tdebug.loading.weights.checkpoint import Hyperparameters
 from tdebug.protocol.options import Refusal
 
@@ -162,7 +162,7 @@ class Constructor:
                 known += [f"{parameter.name}.{field}" for field in parameters_of(maker)]
         hint = did_you_mean(name, known) or did_you_mean(f"{next(iter(parameters), '')}.{name}", known)
         takes = f"It takes {some(known, 20)}." if known else "It takes none."
-        return f"-a {prefix}{name}: {getattr(builder, '__name__', builder)} has no argument {name}.{hint} {takes}"
+        return f"-a {prefix}{name}: {name_of(builder)} has no argument {name}.{hint} {takes}"
 
 
 def _is_lightning(builder: object) -> bool:
@@ -190,7 +190,7 @@ def _config_maker(builder: Any, parameter: Parameter) -> Any:
     classes = {name: value for name, value in names.items() if inspect.isclass(value) and _CONFIG_CLASS.fullmatch(name)}
     # Of several, the one named after the model, or else the one that is not about training or data.
     for chosen in (
-        [name for name in classes if name.startswith(getattr(builder, "__name__", "?"))],
+        [name for name in classes if name.startswith(name_of(builder))],
         [name for name in classes if not re.search("Train|Data|Optim|Generation|Pre[tT]rained", name)],
     ):
         if len(chosen) == 1:

@@ -11,10 +11,10 @@ import torch
 
 from tdebug.loading import expressions, questions
 from tdebug.loading.building.constructor import Constructor, is_config_name
-from tdebug.loading.building.neighbours import NearbyFiles, SuggestedValue, constants
+from tdebug.loading.building.neighbours import NearbyFiles, SuggestedValue, compared_words, constants
 from tdebug.loading.building.suggestions import Values, candidate_values, search_values
 from tdebug.loading.errors import MissingArguments, describe, some
-from tdebug.loading.signatures import annotation_text, parameters_of
+from tdebug.loading.signatures import annotation_text, name_of, parameters_of
 from tdebug.loading.source import syntax
 from tdebug.loading.source.model_file import ModelFile
 from tdebug.protocol.options import FormField, LoadOptions, Refusal
@@ -32,7 +32,7 @@ class FormMaker:
         self._seconds_left: float = _SECONDS
 
     def for_arguments(self, missing: MissingArguments, detail: str = "") -> Refusal:
-        name = _name_of(missing.builder)
+        name = name_of(missing.builder)
         fields, error = self.argument_fields(missing)
         if isinstance(error, ImportError):  # no answer would help
             return Refusal(f"Building {name} failed: {describe(error)}")
@@ -42,7 +42,7 @@ class FormMaker:
     def argument_fields(self, missing: MissingArguments) -> tuple[list[FormField], BaseException | None]:
         """A field for each missing argument, and what the constructor raised if no values worked."""
         builder = missing.builder
-        in_calls = self._nearby.arguments(_name_of(builder), list(parameters_of(builder))) if self._nearby else {}
+        in_calls = self._nearby.arguments(name_of(builder), list(parameters_of(builder))) if self._nearby else {}
         annotations: dict[str, str] = {}
         seen: dict[str, list[SuggestedValue]] = {}
         for path, parameter in missing.parameters.items():
@@ -51,12 +51,13 @@ class FormMaker:
             else:
                 seen[path] = in_calls.get(path, []) + self._settings(path)
                 annotations[path] = annotation_text(parameter)
+        seen = {path: values + self._compared(builder, path) for path, values in seen.items()}
         return self._fields(builder, seen, annotations)
 
     def for_unset_fields(self, builder: Callable[..., Any], paths: list[str], detail: str) -> Refusal:
         """The default config did not build. Its fields that are None are the likely cause."""
         fields, _ = self._fields(builder, {path: self._settings(path) for path in paths}, {})
-        prompt = f"{_name_of(builder)} may need a value for some of: {some(dict.fromkeys(paths), 20)}."
+        prompt = f"{name_of(builder)} may need a value for some of: {some(dict.fromkeys(paths), 20)}."
         return questions.form(prompt, fields, self._options, detail)
 
     def for_globals(self, names: list[str], detail: str) -> Refusal:
@@ -100,7 +101,7 @@ class FormMaker:
         if self._model_file is None:
             return []
         definitions = self._model_file.slicer.definitions
-        used = syntax.reach([ast.Name(_name_of(builder), ast.Load())], definitions)
+        used = syntax.reach([ast.Name(name_of(builder), ast.Load())], definitions)
         return [node for name, node in definitions.items() if name in used]
 
     def _config_fields(self, builder: Callable[..., Any], name: str, parameter: Parameter) -> list[str]:
@@ -109,7 +110,11 @@ class FormMaker:
         methods = {node.func for node in nodes if isinstance(node, ast.Call)}
         if any(syntax.last_name(method) == name for method in methods):
             return []  # it is called, so it is a module or a function
-        paths = list(dict.fromkeys(filter(None, (_field_read(node, name) for node in nodes if node not in methods))))
+        uses = sorted((node for node in nodes if node not in methods and _field_read(node, name)), key=_position)
+        is_read: dict[str, bool] = {}  # a field that the model sets before it reads it need not be given
+        for node in uses:
+            is_read.setdefault(_field_read(node, name) or "", isinstance(getattr(node, "ctx", None), ast.Load))
+        paths = [path for path in is_read if is_read[path]]
         fields = [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
         owners = {node.value for node in nodes if isinstance(node, ast.Attribute) and node not in methods}
         is_only_read = all(node in owners for node in nodes if isinstance(node, ast.Name) and node.id == name)
@@ -125,12 +130,19 @@ class FormMaker:
         texts = constants(ast.Name(name, ast.Load()), self._model_file.source.tree)
         return [SuggestedValue(text, self._model_file.name) for text in texts]
 
+    def _compared(self, builder: Callable[..., Any], path: str) -> list[SuggestedValue]:
+        if self._model_file is None:
+            return []
+        words = compared_words(path.rpartition(".")[2], self._definitions_behind(builder))
+        return [SuggestedValue(word, f"{self._model_file.name}:{line}") for word, line in words]
+
     def _settings(self, path: str) -> list[SuggestedValue]:
         return self._nearby.settings(path.rpartition(".")[2]) if self._nearby else []
 
 
-def _name_of(builder: Callable[..., Any]) -> str:
-    return getattr(builder, "__name__", "The model")
+def _position(node: Any) -> tuple[int, int]:
+    """On one line, what is read comes before what is set."""
+    return node.lineno, isinstance(node.ctx, ast.Store)
 
 
 def _field_read(node: ast.AST, config: str) -> str | None:

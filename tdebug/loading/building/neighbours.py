@@ -129,6 +129,18 @@ class _NameReplacer(ast.NodeTransformer):
         raise LookupError(ast.unparse(node))
 
 
+def compared_words(name: str, nodes: list[ast.stmt]) -> list[tuple[str, int]]:
+    """The strings that a name is compared with, as in `mode == "sum"` or `mode in ("a", "b")`, and their lines."""
+    return [
+        (_as_argument(word), word.lineno)
+        for node in nodes
+        for test in ast.walk(node)
+        if isinstance(test, ast.Compare) and syntax.last_name(test.left) == name
+        for word in getattr(test.comparators[0], "elts", test.comparators)
+        if isinstance(word, ast.Constant) and isinstance(word.value, str)
+    ]
+
+
 def _as_argument(node: ast.expr) -> str:
     is_word = isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier()
     return ast.literal_eval(node) if is_word else ast.unparse(node)  # -a takes a word without quotes
@@ -139,7 +151,12 @@ def _argparse_defaults(name: str, tree: ast.Module) -> Iterator[ast.expr]:
         if isinstance(call, ast.Call) and syntax.last_name(call.func) == "add_argument":
             flags = [str(flag.value).lstrip("-") for flag in call.args if isinstance(flag, ast.Constant)]
             if name in (flag.replace("-", "_") for flag in flags):
-                yield from (keyword.value for keyword in call.keywords if keyword.arg == "default")
+                options = {keyword.arg: keyword.value for keyword in call.keywords}
+                action = getattr(options.get("action"), "value", None)
+                if "default" in options:
+                    yield options["default"]
+                elif action in ("store_true", "store_false"):
+                    yield ast.copy_location(ast.Constant(action == "store_false"), call)
 
 
 def _entry_value(rest_of_line: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tdebug.loading.building.neighbours import SuggestedValue
+from tdebug.loading.errors import root_cause
 from tdebug.loading.memory import isolated, requested_bytes
 
 Values = dict[str, SuggestedValue]  # by the name that -a takes
@@ -125,7 +126,7 @@ def _attempt(values: Values, build: Callable[[Values], object]) -> BuildAttempt:
         try:
             build(values)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the failure is the attempt's result
-            attempt.error = error
+            attempt.error = root_cause(error)
     return attempt
 
 

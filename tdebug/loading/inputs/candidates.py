@@ -14,18 +14,19 @@ from tdebug.loading.inputs.specs import shape_text
 BATCH = 2  # BatchNorm refuses 1
 _LENGTH = 8
 _SIZES = {1: (64, 256, 1024, 16000), 2: (32, 28, 64, 224, 128, 256, 96, 84, 299), 3: (16, 32, 64)}
-_SIZE_NAME = re.compile(r"(im(g|age)|input|sample)_?(size|res)|resolution|seq_?len|context|ctx|block_size|window")
+_SIZE_NAME = re.compile(r"(im(g|age)|input|sample)_?(size|res)|resolution$|seq_?len|context|ctx|block_size|window")
 _IDS_NAME = re.compile(r"(^|_)(ids?|idx|ind(ex|ices)|tokens?|targets?|text|words?|captions?|seqs?|src|tgt|trg|y)$")
 _LABELS_NAME = re.compile(r"(^|_)(labels?|class(es)?)$")  # one for each sample, not a sequence
 _STATE_NAME = re.compile(r"h|hx|h0|h_0|hidden|state|hidden_state")
 _SQUARE = f"{_LENGTH}x{_LENGTH}"
 _IDS = [f"{BATCH}x{_LENGTH}:i64", f"{BATCH}:i64"]
+_FULL_LENGTH = f"i64:{_LENGTH}..{_LENGTH + 1}"
 _MASKS = [f"{shape}:bool:ones" for shape in (f"{BATCH}x{_LENGTH}", f"{BATCH}x1x1x{_LENGTH}", _SQUARE)]
 # The first match counts.
 _SPECS_BY_NAME = {
     r"mask": [*_MASKS, "None"],
     # On a GPU, pack_padded_sequence needs the list: it refuses a tensor that is on the device.
-    r"(^|_)len(gth)?s?$": [f"{BATCH}:i64:{_LENGTH}..{_LENGTH + 1}", f"py:{[_LENGTH] * BATCH}"],
+    r"(^|_)len(gth)?s?$": [f"{BATCH}:{_FULL_LENGTH}", f"py:{[_LENGTH] * BATCH}", f"{BATCH}x1:{_FULL_LENGTH}"],
     r"(^|_)pos(itions?)?(_ids)?$": [f"py:torch.arange({_LENGTH})", "py:0"],
     r"^adj": [f"py:torch.eye({BATCH})"],
     r"^(t|time|timesteps?|steps?|sigmas?)$": [f"{BATCH}:rand", f"{BATCH}:i64", f"{BATCH}x1:rand"],
@@ -77,7 +78,8 @@ def candidate_specs(model: Callable[..., Any], parameters: list[Parameter]) -> l
     # A vector may be joined to the output of an embedding, with no layer of its own.
     joined = [f"{BATCH}x{width}" for width in dict.fromkeys(layer.output_width for layer in layers[:8]) if width]
     flat = [f"{BATCH}x{_LENGTH}", f"{BATCH}x{_LENGTH}x{_LENGTH}"]
-    generic = [*flat, *_images(sizes), _SQUARE, *_IDS, f"{BATCH}x1x1024", "1.0", "None"]
+    videos = [f"{BATCH}x4x{layer.width}x32x32" for layer in layers[:1] if layer.dimensions == 2]
+    generic = [*flat, *_images(sizes), *videos, _SQUARE, *_IDS, "1.0", "None"]
     return [
         _scalar_specs(parameter)
         or list(dict.fromkeys(_specs_by_name(parameter, layers, sizes) + by_layer + joined + generic))
@@ -135,6 +137,8 @@ def _specs_for(layer: InputLayer, declared: list[int]) -> Iterator[str]:
             yield shape_text((BATCH, layer.width, *[size] * layer.dimensions))
         if layer.dimensions == 1:  # often transposed on the way in
             yield shape_text((BATCH, _SIZES[1][0], layer.width))
+        if layer.dimensions == 2 and layer.width == 1:  # a waveform or a spectrogram, which the model reshapes
+            yield from map(shape_text, [(BATCH, 1, 1024), (BATCH, 64, 80)])
         if layer.kind == "deconv":
             yield shape_text((BATCH, layer.width))
     else:

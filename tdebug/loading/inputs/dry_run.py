@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tdebug.loading.errors import headline
+from tdebug.loading.errors import headline, root_cause
 from tdebug.loading.inputs.model_copy import ModelCopy
 from tdebug.loading.memory import bytes_of, isolated
 from tdebug.protocol.options import Refusal
@@ -21,7 +21,7 @@ from tdebug.tensors import devices
 
 InputKey = int | str  # an input's position or name
 
-_FEW_POSITIONS = 16  # in a feature map: less than 4x4
+_ENOUGH_POSITIONS = 16  # in a feature map: 4x4
 _EMBEDDINGS = (nn.functional.embedding, nn.functional.embedding_bag)
 _NORMS = (nn.functional.batch_norm, nn.functional.instance_norm, nn.functional.group_norm)
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -35,7 +35,7 @@ class DryRun:
     output_shape: tuple[int, ...] | None = None  # of the first output
     progress: int = 0  # tensor operations that succeeded
     passed_a_layer: bool = False  # an operation with a weight succeeded
-    tiny_maps: int = 0  # norms and padded convolutions whose feature map had very few positions
+    map_shortfall: int = 0  # how many positions the feature maps of norms and padded convolutions lacked, in all
     used: set[InputKey] = field(default_factory=set)  # the inputs that an operation was given
     # For each input that was looked up in an embedding: the rows of the smallest such table.
     rows: dict[InputKey, int] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class DryRunner:
             try:
                 self._call(make_inputs(), run)
             except (Exception, SystemExit) as error:  # noqa: BLE001 - the failure is the run's result
-                run.error = error
+                run.error = root_cause(error)
                 _drop_locals(error)
             if devices.any_failed():
                 self._copy = None  # nothing can be restored on that device
@@ -127,8 +127,8 @@ class _OpObserver(TorchFunctionMode):
         if isinstance(result, torch.Tensor | tuple):
             self._run.progress += 1
             self._run.passed_a_layer |= any(isinstance(t, nn.Parameter) for t in _tensors_in(args[1:]))
-        if func in _NORMS or (func in _CONVOLUTIONS and _is_padded(args, kwargs)):
-            self._run.tiny_maps += result.dim() > 2 and math.prod(result.shape[2:]) < _FEW_POSITIONS
+        if (func in _NORMS or (func in _CONVOLUTIONS and _is_padded(args, kwargs))) and result.dim() > 2:
+            self._run.map_shortfall += max(0, _ENOUGH_POSITIONS - math.prod(result.shape[2:]))
         if origin and _is_integer(result):
             self._origins[id(result)] = origin[0], result
         return result

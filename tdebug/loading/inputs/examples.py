@@ -41,7 +41,7 @@ def examples_of(built: BuiltModel, model_file: ModelFile | None, *, as_written: 
         yield from _own_calls(built, model_file, as_written)
     with user_code("Reading the model's dummy_inputs"):
         dummy = getattr(model, "dummy_inputs", None)
-    # Every Transformers model inherits token ids, even one that takes pictures.
+    # Every Transformers model inherits token ids, even one that takes images.
     if isinstance(dummy, dict) and getattr(model, "main_input_name", next(iter(dummy), None)) in dummy:
         yield ExampleInputs(
             Inputs.of(dummy), "the model's dummy_inputs", not getattr(model.config, "is_encoder_decoder", 0)

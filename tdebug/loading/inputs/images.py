@@ -1,4 +1,4 @@
-"""Reads a picture as an NCHW tensor in 0..1."""
+"""Reads an image as an NCHW tensor in 0..1."""
 
 import numpy
 import torch

@@ -14,7 +14,7 @@ from tdebug.loading.inputs.examples import ExampleInputs
 from tdebug.loading.inputs.factory import InputFactory, Inputs
 from tdebug.loading.inputs.search import Guess, InputSearch
 from tdebug.loading.inputs.specs import TensorSpec, parse_shape
-from tdebug.loading.signatures import VARIADIC, annotation_text, forward_of, forward_signature
+from tdebug.loading.signatures import VARIADIC, annotation_text, forward_of, forward_signature, name_of
 from tdebug.protocol.options import FormField, LoadOptions, Refusal
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -24,7 +24,7 @@ class InputResolver:
     def __init__(self, factory: InputFactory, options: LoadOptions) -> None:
         self._factory = factory
         self._options = options
-        self._name = getattr(factory.model, "__name__", type(factory.model).__name__)
+        self._name = name_of(factory.model)
         self._parameters = forward_signature(factory.model).parameters
         self._positional = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL]
         self._named = {name: p for name, p in self._parameters.items() if p.kind not in VARIADIC}

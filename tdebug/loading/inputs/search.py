@@ -19,13 +19,17 @@ _USUAL_SIDES = (28, 32, 64, 84, 96, 128, 224)
 # A wrong size that torch's error explains.
 _WRONG_WIDTH = re.compile(r"cannot be multiplied \(\d+x(\d+) and (\d+)x\d+\)")
 _WRONG_VIEW = re.compile(rf"shape '\[(?:-1|{BATCH}), (\d+)\]' is invalid for input of size (\d+)")
+_WRONG_CHANNELS = re.compile(r"to have (\d+) channels, but got (\d+) channels")
 _WRONG_SPLIT = re.compile(r"sum exactly to (\d+) .* split_sizes=\[([\d, ]+)\]")
 
 
 class InputSearch:
     def __init__(self, choices: list[list[str]], try_guess: Callable[[Guess], DryRun]) -> None:
         """`choices` has the specs worth trying for each input, the likeliest first."""
-        self._choices = choices
+        # A layer deep in the model may suggest a huge input, which would use up the time.
+        self._choices = [
+            [first, *(spec for spec in rest if math.prod(_shape(spec)) <= _MAX_ELEMENTS)] for first, *rest in choices
+        ]
         self._try_guess = try_guess
         self._runs: dict[Guess, DryRun] = {}
         self._deadline = time.monotonic() + _SECONDS
@@ -66,9 +70,9 @@ class InputSearch:
     def _guesses(self) -> Iterator[Guess]:
         first = tuple(specs[0] for specs in self._choices)
         yield from self._with_corrections(first)
+        alike = _same_spec(first, 0)  # such as a query and a key, which must change together
         for spec in self._choices[0][:4]:
-            if all(spec in specs for specs in self._choices):
-                yield from self._with_corrections((spec,) * len(first))
+            yield from self._with_corrections(_replaced(first, alike, spec))
         yield from self._single_changes()
         # A wrong input can get further than the right one while another is wrong too. Then two must change at once.
         width = max(2, round(_MAX_COMBINATIONS ** (1 / len(first))))
@@ -89,10 +93,29 @@ class InputSearch:
     def _with_corrections(self, guess: Guess) -> Iterator[Guess]:
         """The guess, then the other sizes that its error points to."""
         yield guess
+        yield from self._other_channels(guess)
         for index in range(len(guess)):
             yield from self._other_widths(guess, index)
             yield from self._other_sides(guess, index)
             yield from self._sizes_in_message(guess, index)
+
+    def _other_channels(self, guess: Guess) -> Iterator[Guess]:
+        """For an image that is joined to another input, or to a state, before the first convolution."""
+        found = _WRONG_CHANNELS.search(str(self._run(guess).error))
+        shapes = {index: shape for index, shape in enumerate(map(_shape, guess)) if len(shape) > 1}
+        if not found or not shapes:
+            return
+        wanted, given = int(found[1]), int(found[2])
+        if len(shapes) == 2 and given == sum(shape[1] for shape in shapes.values()):
+            for first in (3, 1, wanted // 2):
+                if 0 < first < wanted:
+                    for (index, shape), channels in zip(shapes.items(), (first, wanted - first)):
+                        guess = _reshaped(guess, {index}, (shape[0], channels, *shape[2:]))
+                    yield guess
+            return
+        for index, shape in shapes.items():
+            if len(shape) > 3 and 0 < (channels := shape[-3] - given + wanted) < shape[-3]:
+                yield _reshaped(guess, {index}, (*shape[:-3], channels, *shape[-2:]))
 
     def _other_widths(self, guess: Guess, index: int) -> Iterator[Guess]:
         """For features that are joined or split before the first layer."""
@@ -107,7 +130,8 @@ class InputSearch:
     def _other_sides(self, guess: Guess, index: int) -> Iterator[Guess]:
         """If a flattened feature map missed a Linear layer's width, bisect on the side of the image or signal."""
         shape = _shape(guess[index])
-        if len(shape) < 3 or _excess(self._run(guess)) is None:
+        first_excess = _excess(self._run(guess))
+        if len(shape) < 3 or 0 in shape or first_excess is None:
             return
         indices, axes = _same_spec(guess, index), len(shape) - 2
         # The usual sizes first: several fit, and these are what the author is likely to have meant.
@@ -117,7 +141,8 @@ class InputSearch:
             run = self._run(guess)
             too_large = run.out_of_memory or (_excess(run) or -1) > 0
             low, high = (low, size) if too_large else (size, high)
-            if high - low <= 1:
+            has_no_effect = _excess(run) == first_excess and max(size / shape[-1], shape[-1] / size) >= 8
+            if high - low <= 1 or has_no_effect:
                 return
             size = next((side for side in usual if low < side < high), min(2 * size, (low + high) // 2))
             guess = _reshaped(guess, indices, (*shape[:2], *[size] * axes))
@@ -142,14 +167,14 @@ class InputSearch:
 
     def _enlarged(self, guess: Guess) -> Guess:
         """Double the images while strides shrink them to a few positions, over which a norm is meaningless."""
-        while self._run(guess).tiny_maps and time.monotonic() < self._deadline:
+        while self._run(guess).map_shortfall and time.monotonic() < self._deadline:
             rank = max(len(_shape(spec)) for spec in guess)
             larger = guess
             for index, shape in enumerate(map(_shape, guess)):
                 doubled = (*shape[:2], *(2 * side for side in shape[2:]))
                 if len(shape) == rank > 2 and math.prod(doubled) <= _MAX_ELEMENTS:
                     larger = _reshaped(larger, {index}, doubled)
-            if not self._works(larger) or self._run(larger).tiny_maps >= self._run(guess).tiny_maps:
+            if not self._works(larger) or self._run(larger).map_shortfall >= self._run(guess).map_shortfall:
                 break
             guess = larger
         return guess

@@ -124,8 +124,8 @@ class ModelFile:
         with MemoryGuard(lambda: [eval(code, dict(names))]):
             return eval(code, names)
 
-    def report(self) -> None:
-        """Add notes on what failed and on what was skipped."""
+    def add_notes(self) -> None:
+        """Say what failed and what was skipped."""
         absent: dict[str, int] = {}
         for statement, error in self.failures:
             if isinstance(error, ModuleNotFoundError) and error.name:

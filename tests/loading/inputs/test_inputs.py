@@ -145,6 +145,23 @@ def test_a_photo_is_turned_upright(made):
         ("nn.Embedding(9, 2)", "l[0](ids) * mask[..., None]", "ids, mask", [(2, 8)] * 2),
         ("nn.Embedding(9, 2)", "l[0](ids) + l[0](pos.long())", "ids, pos=None", [(2, 8), (8,)]),
         ("nn.utils.spectral_norm(nn.Linear(7, 2))", "l[0](x)", "x", [(2, 7)]),
+        ("nn.Linear(10, 2)", "l[0](torch.cat([state, action], 1))", "state, action", [(2, 5)] * 2),
+        ("nn.Linear(3, 2)", "l[0](x.split([3, 4], -1)[0])", "x", [(2, 7)]),
+        ("nn.Embedding(9, 4), nn.Linear(24, 2)", "l[1](torch.cat([l[0](labels), z], 1))", "z, labels", [(2, 20), (2,)]),
+        ("nn.Conv2d(1, 2, 3)", "l[0](x.unflatten(2, (-1, 4)))", "x", [(2, 1, 1024)]),
+        ("nn.Conv2d(8, 2, 1)", "l[0](torch.cat([x, c], 1))", "x, c", [(2, 3, 32, 32), (2, 5, 32, 32)]),
+        ("nn.Conv2d(3, 2, 1)", "l[0](x.permute(1, 0, 2, 3, 4)[0])", "x", [(2, 4, 3, 32, 32)]),
+        ("nn.Conv2d(7, 2, 1)", "l[0](torch.cat([x, torch.zeros(2, 4, 32, 32)], 1))", "x", [(2, 3, 32, 32)]),
+        # Large enough for the stride, unless the size is fixed or the last map is meant to be one position.
+        ("nn.Conv2d(3, 2, 32, 32), nn.BatchNorm2d(2)", "l[1](l[0](x))", "x", [(2, 3, 128, 128)]),
+        (
+            "nn.Conv2d(3, 2, 32, 32), nn.BatchNorm2d(2), nn.Linear(2, 2)",
+            "l[2](l[1](l[0](x)).flatten(1))",
+            "x",
+            [(2, 3, 32, 32)],
+        ),
+        ("nn.Conv2d(3, 2, 32)", "l[0](x)", "x", [(2, 3, 32, 32)]),
+        ("nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)", "l[1](l[0](x).mean((2, 3), True))", "x", [(2, 3, 32, 32)]),
     ],
 )
 def test_guesses(folder, layers, forward, parameters, shapes):
@@ -170,6 +187,35 @@ def test_a_failed_guess_is_a_question_and_not_the_users_bug(folder):
     refusal = folder.refusal()
     assert "Could not guess" in str(refusal)
     assert [(blank.flag, blank.name) for blank in refusal.question.blanks] == [("-i", "batch")]
+    assert refusal.question.blanks[0].suggestion == ""
+
+
+def test_a_guess_that_passed_the_first_layer_is_offered(folder):
+    folder.write(model_with("nn.Linear(7, 2), nn.Linear(3, 2)", "l[1](l[0](x.flatten(1)))"))
+    assert folder.refusal().question.blanks[0].suggestion == "2x7"
+
+
+def test_floats_tokens_and_lengths_are_guessed_together(folder):
+    steps = "torch.cat([vector[:, None], l[0](tokens)], 1)"
+    forward = f"l[1](nn.utils.rnn.pack_padded_sequence({steps}, lengths, batch_first=True))[0].data"
+    folder.write(model_with("nn.Embedding(50, 16), nn.LSTM(16, 16)", forward, "vector, tokens, lengths"))
+    vector, tokens, lengths = folder.load().args
+    assert (vector.shape, vector.dtype) == ((2, 16), torch.float32)
+    assert (tokens.shape, tokens.dtype, lengths.tolist()) == ((2, 8), torch.int64, [8, 8])
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("maks=2x7", "no input maks: it goes into **rest, and no tensor operation uses it. Did you mean mask?"),
+        ("scale=2", "no input scale: it goes into **rest, and it may be ignored."),
+        ("shift=2x7", None),
+        ("mask=2x7", None),
+    ],
+)
+def test_a_name_that_kwargs_swallows_gets_a_note(folder, given, words):
+    folder.write(model_with("nn.Linear(7, 2)", "l[0](x + rest.get('shift', 0))", "x, mask=None, **rest"))
+    assert folder.load(inputs=["2x7", given]).notes == ([f"Net has {words}"] if words else [])
 
 
 def test_the_files_own_call_gives_the_input(folder):

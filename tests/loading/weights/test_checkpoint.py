@@ -3,6 +3,8 @@
 import argparse
 import os
 import pickle
+import re
+import runpy
 import zipfile
 from pathlib import Path
 
@@ -119,3 +121,70 @@ def test_a_hub_model(folder):
     loaded = folder.load("hf:distilbert/distilgpt2")
     assert torch.equal(loaded.model(**loaded.kwargs).logits, plain(**plain.dummy_inputs).logits)
     assert not loaded.guessed_inputs
+
+
+@pytest.mark.parametrize("package", ["core", "_core"])
+def test_a_numpy_scalar_from_either_version(folder, trained, package):
+    torch.save({"model": trained.state_dict(), "best": numpy.float64(1)}, "w.pt", _use_new_zipfile_serialization=False)
+    saved, count = re.subn(rb"numpy\._?core\.", f"numpy.{package}.".encode(), Path("w.pt").read_bytes())
+    assert count == 1
+    Path("w.pt").write_bytes(saved)
+    torch.testing.assert_close(folder.load(weights="w.pt").model.state_dict(), trained.state_dict())
+
+
+@pytest.mark.parametrize(("dtype", "fits"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_a_transformers_model_is_sized_in_its_own_dtype(folder, monkeypatch, dtype, fits):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, n_positions=8))
+    model.to(dtype).save_pretrained("tiny")
+    monkeypatch.setattr("tdebug.tensors.devices.free_host_memory", lambda: 3 * model.num_parameters())
+    if fits:
+        assert folder.load("hf:tiny").model.dtype == dtype
+    else:
+        assert "would take" in str(folder.refusal("hf:tiny"))
+
+
+LIGHTNING = """
+import lightning
+class Lit(lightning.LightningModule):
+    def __init__(self, {parameters}):
+        super().__init__()
+        self.save_hyperparameters({saved})
+        self.layer = nn.Linear(self.hparams.width, 2)
+    def forward(self, x):
+        return self.layer(x) * self.hparams.scale
+"""
+
+
+@pytest.mark.parametrize(
+    ("parameters", "saved", "call", "rest"),
+    [
+        ("width, scale=1", "", "Lit(5, scale=3)", ""),
+        ("width, scale=1", "", "Lit(5, scale=3)", "model = Lit(9)"),
+        ("**options", "", "Lit(width=5, scale=3)", ""),
+        ("hparams", "hparams", "Lit(dict(width=5, scale=3))", ""),
+        ("args", "args", "Lit(argparse.Namespace(width=5, scale=3))", ""),
+    ],
+)
+def test_a_lightning_checkpoint_gives_the_arguments(folder, parameters, saved, call, rest):
+    lightning = pytest.importorskip("lightning")
+    path = folder.write(LIGHTNING.format(parameters=parameters, saved=saved) + rest)
+    model = eval(call, {"argparse": argparse, **runpy.run_path(str(path))})
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    trainer.strategy.connect(model)
+    trainer.save_checkpoint("last.ckpt")
+    loaded = folder.load(weights="last.ckpt")
+    assert torch.equal(loaded.model(*loaded.args), model(*loaded.args))
+    assert any("hyperparameters in last.ckpt" in note for note in loaded.notes)
+    name = f"{saved}.scale" if saved else "scale"
+    changed = folder.load(weights="last.ckpt", arguments=[f"{name}=6"])
+    torch.testing.assert_close(changed.model(*loaded.args), 2 * model(*loaded.args))
+
+
+def test_hyperparameters_in_lightnings_own_dict(folder):
+    parsing = pytest.importorskip("lightning.pytorch.utilities.parsing")
+    folder.write("class Net(nn.Linear):\n    def __init__(self, width):\n        super().__init__(width, 2)")
+    torch.save(
+        {"state_dict": nn.Linear(5, 2).state_dict(), "hyper_parameters": parsing.AttributeDict(width=5)}, "w.ckpt"
+    )
+    assert folder.load(weights="w.ckpt").model.in_features == 5
