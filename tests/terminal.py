@@ -12,9 +12,21 @@ import pyte
 
 from tests.support import TDEBUG
 
-KEYS = {"enter": "\r", "escape": "\x1b", "up": "\x1b[A", "down": "\x1b[B", "right": "\x1b[C", "left": "\x1b[D",
-        "backspace": "\x7f", "tab": "\t", "ctrl+c": "\x03", "ctrl+p": "\x10",
-        "end": "\x1b[F", "home": "\x1b[H"}  # fmt: skip
+KEYS = {
+    "enter": "\r",
+    "escape": "\x1b",
+    "up": "\x1b[A",
+    "down": "\x1b[B",
+    "right": "\x1b[C",
+    "left": "\x1b[D",
+    "backspace": "\x7f",
+    "tab": "\t",
+    "ctrl+c": "\x03",
+    "ctrl+p": "\x10",
+    "end": "\x1b[F",
+    "home": "\x1b[H",
+    "ctrl+z": "\x1a",
+}
 
 
 class Terminal:
@@ -29,10 +41,15 @@ class Terminal:
             name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "LC_ALL", "COLUMNS", "LINES")
         }
         self.process = subprocess.Popen(
-            [*program, *map(str, words)], stdin=self._slave, stdout=self._slave, stderr=self._slave, cwd=cwd,
+            [*program, *map(str, words)],
+            stdin=self._slave,
+            stdout=self._slave,
+            stderr=self._slave,
+            cwd=cwd,
             env=plain | {"TERM": "xterm-256color", "COLORTERM": "truecolor", "LANG": "C.UTF-8"} | environment,
-            start_new_session=True, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-        )  # fmt: skip
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
 
     def __enter__(self):
         return self

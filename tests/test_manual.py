@@ -38,9 +38,12 @@ def test_the_tutorial(sample, table):
 
 @pytest.mark.parametrize(("words", "shown"), EXAMPLES, ids=range(len(EXAMPLES)))
 def test_a_command_prints_what_is_shown(words, shown):
-    printed = tdebug(*shlex.split(words), cwd=ROOT).stdout
+    """An example that does not show its exit status must succeed."""
+    shown, _, status = shown.partition("$ echo $?\n")
+    done = tdebug(*shlex.split(words), cwd=ROOT)
+    assert done.returncode == int(status or 0), done.stderr
     for line in shown.splitlines():
-        assert re.search(".*".join(map(re.escape, line.split("..."))), printed), line
+        assert re.search(".*".join(map(re.escape, line.split("..."))), done.stdout), line
 
 
 def test_the_python_example():
@@ -63,4 +66,5 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     with Terminal("demo", "lstm", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")) as terminal:
         terminal.see("paused before").press(" ").see("self.smooth(wave)")
-        terminal.command("'site' in __import__('tdebug').__file__ and 6 * 707", "4242").press("q").ends()
+        terminal.command("'site' in __import__('tdebug').__file__ and 6 * 707", "4242")
+        assert terminal.press("q").ends() == 0

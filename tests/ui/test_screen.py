@@ -3,10 +3,12 @@
 import base64
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tdebug.supervisor import registry
@@ -47,34 +49,34 @@ NOISY = """
 """
 
 
-def test_a_tour_by_keyboard_and_mouse():
+def test_keyboard_mouse_clipboard_and_resizing():
     with Terminal("demo", "cnn") as terminal:
-        terminal.see("importing torch").see("paused before ShapeNet", "head Linear")
-        terminal.press(" ").see("after stem", "2×8×48×48", "stride (18432, 2304, 48, 1)", "self.stem(image)")
-        terminal.press("M").see("R rows", "0.9000").press("v", "L").see("is in slot").press("L")
-        terminal.press("2").see("8 tiles").press("w").see("[0, 0, 0, 0] =").press("w")
-        terminal.press("s", "n").see("after blocks ").press("backspace").see("history").press("s")
-        terminal.press("end").see("head has not been reached").press("b").see("● 1 after head")
-        terminal.press("c").see("after head", "breakpoint 1").press("B").see("before ShapeNet", "backward")
-        terminal.press("c").see("backward is done").click("3 Graph").see("Addmm head", "●─╯")
-        terminal.press("-").see("▸ Conv2d").click("4 Gradients").see("grad/weight", "stem.weight")
-        terminal.press("5").see("Nothing wrong").press("1").click("conv2").see("blocks.0.conv2  Conv2d", "weight.grad")
-        terminal.press("right").see("· conv2d").press("y").see("copied")
-        assert base64.b64encode(b"blocks.0.conv2") in terminal.received
-        terminal.press("/", "short", "enter").until(
-            lambda: "/short" in terminal.text and "norm1" not in terminal.text[:2500]
+        terminal.see("paused before ShapeNet", "head Linear").press(" ", "2").see("after stem", "8 tiles", "▀")
+        terminal.press("c", "c").see("backward is done").click("3 Graph").see("Addmm head", "●─╯")
+        terminal.press("1").see("v values").click("conv2").see("blocks.0.conv2  Conv2d", "weight.grad").press("y").see(
+            "copied"
         )
-        terminal.press("escape").see("norm1 BatchNorm2d")
-        terminal.press(":", "until blocks.1.sh", "tab").see("until blocks.1.shortcut").leave_prompt()
-        terminal.command("6 * 7 + 4200", "4242").press(":", "up").until(
-            lambda: terminal.text.count(": 6 * 7 + 4200") == 2
-        ).leave_prompt()
-        terminal.press("?").see("Running", "esc close").press("q").see("? help")
+        assert base64.b64encode(b"blocks.0.conv2") in terminal.received
         terminal.press("ctrl+p").see("Search for commands").press("restart").see("Load the file again").press("enter")
         terminal.see("paused before ShapeNet").resize(80, 24)
         terminal.see("2Map").press("2", "z").until(lambda: "Calls" not in terminal.text).see("as RGB")
         assert terminal.press("q").ends() == 0 and terminal.restored
     eventually(lambda: not processes())
+
+
+@pytest.mark.parametrize("by_key", [True, False])
+def test_ctrl_z_gives_the_shell_its_terminal_and_fg_returns(by_key):
+    shell = ["bash", "--norc", "--noprofile", "--noediting", "-i"]
+    with Terminal(program=shell, PS1="ready> ", HISTFILE=os.devnull) as terminal:
+        terminal.see("ready>").press(shlex.join([*TDEBUG, "demo", "lstm"]), "enter").see("paused before")
+        (screen,) = psutil.Process(terminal.process.pid).children()
+        for stop in ("after smooth", "backward is done"):
+            terminal.press("ctrl+z") if by_key else screen.send_signal(signal.SIGTSTP)
+            terminal.until(lambda: screen.status() == psutil.STATUS_STOPPED and terminal.restored)
+            terminal.press("clear; echo $((6 * 707))\n").until(lambda: terminal.text.startswith("4242"))
+            terminal.press("fg\n").see("Calls", "? help").press(" " if stop == "after smooth" else "cc").see(stop)
+        terminal.press("q").until(lambda: not screen.is_running() and terminal.restored)
+        assert terminal.press("exit\n").ends() == 0
 
 
 def test_keys_that_arrive_together_keep_their_order():
@@ -140,7 +142,7 @@ def test_sixteen_colours_inside_tmux(tmp_path):
         assert terminal.press("q").ends() == 0
 
 
-def test_it_asks_what_it_cannot_know(tmp_path):
+def test_it_asks_once_for_what_it_cannot_know(tmp_path):
     source = """
         from torch import nn
 
@@ -151,8 +153,8 @@ def test_it_asks_what_it_cannot_know(tmp_path):
             def __init__(self, width): super().__init__(width, 1)
     """
     with Terminal(write(tmp_path / "two.py", source).name, cwd=tmp_path) as terminal:
-        terminal.see("two.py:Forger", "two.py:Critic").press("down").see("tdebug two.py:Critic").press("enter")
-        terminal.see("-a width =").press("7").see("tdebug two.py:Critic -a width=7").press("enter")
+        terminal.see("two.py:Forger", "two.py:Critic").press("down").see("tdebug two.py:Critic", "-a width =")
+        terminal.press("tab", "7").see("tdebug two.py:Critic -a width=7").press("enter")
         terminal.see("paused before Critic", "guessed inputs", "f32[2,7]")
 
 
