@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding
 from textual.containers import Horizontal, VerticalGroup, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
@@ -43,7 +44,12 @@ class _Form(VerticalGroup):
 class QuestionDialog(ModalScreen[LoadOptions | None]):
     """A form, or a picker with the form of the highlighted target. The result is the options with the answers added."""
 
-    BINDINGS = [("escape", "dismiss"), ("ctrl+c", "dismiss"), ("down", "app.focus_next"), ("up", "app.focus_previous")]
+    BINDINGS = [
+        Binding("escape,ctrl+c", "dismiss"),
+        Binding("down", "app.focus_next"),
+        Binding("up", "app.focus_previous"),
+        Binding("tab", "app.focus_next", priority=True),  # Or the next key could still go to the last widget.
+    ]
     AUTO_FOCUS = "Input, OptionList"
 
     def __init__(self, question: Question, options: LoadOptions) -> None:
