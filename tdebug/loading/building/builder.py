@@ -100,7 +100,19 @@ class ModelBuilder:
         )
 
     def _fields_for(self, name: str) -> list[FormField]:
-        """The arguments that the user would be asked for after choosing this model."""
+        """What the user would be asked for after choosing this model."""
+        unset = [other for other in self._unset_globals(name) if self._stays_unset(other)]
+        return self._argument_fields(name) + self._forms.global_fields(unset)
+
+    def _stays_unset(self, name: str) -> bool:
+        """Whether a constant is set only in branches that are not taken. Computed globals may read data: not tried."""
+        model_file = self._model_file
+        nodes = [statement.node for statement in model_file.top.own if name in syntax.binds(statement.node)]
+        if not nodes or not all(isinstance(node, ast.Assign) and not syntax.reads(node) for node in nodes):
+            return False
+        return name not in model_file.prepare(model_file.top, ast.Name(name, ast.Load()))
+
+    def _argument_fields(self, name: str) -> list[FormField]:
         builder: Any = self._model_file.namespace.get(name)
         if not is_builder(builder) or self._usable_sites(builder) or self._global_configs(builder):
             return []
@@ -274,7 +286,7 @@ class ModelBuilder:
     def _failure(self, name: str, error: BaseException) -> Refusal:
         message = f"Building {name} failed: {describe(self._cause(error))}"
         if isinstance(error, NameError) and error.name and self._is_variable(error.name):
-            return self._forms.for_globals(self._unset_globals(name, error.name), message)
+            return self._forms.for_globals(list(dict.fromkeys([error.name, *self._unset_globals(name)])), message)
         if isinstance(error, NameError):
             failures = self._model_file.failures
             stars = [e for s, e in failures if isinstance(s, ast.ImportFrom) and not syntax.binds(s)]
@@ -288,13 +300,13 @@ class ModelBuilder:
     def _is_variable(self, name: str) -> bool:
         return name in syntax.binds(self._model_file.source.tree) or self._discovery.variable_block(name) is not None
 
-    def _unset_globals(self, model: str, first: str) -> list[str]:
-        """All the globals that the model reads and that have no value, so that one form asks for them."""
+    def _unset_globals(self, model: str) -> list[str]:
+        """The globals that the model reads and that have no value so far."""
         model_file = self._model_file
         calls = [site.call for site in self._discovery.sites if model in (site.variable, name_of(site.builder))]
         read = syntax.reach([*calls[:1], ast.Name(model, ast.Load())], model_file.slicer.definitions) - {model}
         unset = read & syntax.binds(model_file.source.tree) - model_file.namespace.keys()
-        return list(dict.fromkeys([first, *sorted(unset)]))
+        return sorted(unset)
 
 
 def _callee(call: ast.Call) -> ast.expr:

@@ -60,11 +60,12 @@ class FormMaker:
         prompt = f"{name_of(builder)} may need a value for some of: {some(dict.fromkeys(paths), 20)}."
         return questions.form(prompt, fields, self._options, detail)
 
+    def global_fields(self, names: list[str]) -> list[FormField]:
+        values = {name: candidate_values(name, "", self._assigned(name)) for name in names}
+        return [_field("--define", name, "", next(iter(values[name]), None)) for name in names]
+
     def for_globals(self, names: list[str], detail: str) -> Refusal:
-        fields = []
-        for name in names:
-            values = candidate_values(name, "", self._assigned(name))
-            fields.append(_field("--define", name, "", values[0] if values else None))
+        fields = self.global_fields(names)
         if len(names) == 1:
             prompt = f"The model needs the global {names[0]}, which has no value."
         else:
@@ -94,7 +95,12 @@ class FormMaker:
         return self._constructor.with_arguments(typed | {path: value.text for path, value in values.items()})(builder)
 
     def _may_download(self, builder: Callable[..., Any]) -> bool:
-        return any(_DOWNLOADS.search(ast.unparse(node)) for node in self._definitions_behind(builder))
+        definitions = self._definitions_behind(builder)
+        parts = [part for node in definitions for part in (node.body if isinstance(node, ast.ClassDef) else [node])]
+        # A class often has a `from_pretrained` of its own, which its constructor does not call.
+        return any(
+            _DOWNLOADS.search(ast.unparse(part)) for part in parts if getattr(part, "name", "") != "from_pretrained"
+        )
 
     def _definitions_behind(self, builder: Callable[..., Any]) -> list[ast.stmt]:
         """The file's classes and functions that the builder may use."""

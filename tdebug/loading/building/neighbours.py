@@ -37,16 +37,18 @@ class NearbyFiles:
 
     def arguments(self, callee: str, parameters: list[str]) -> dict[str, list[SuggestedValue]]:
         """For each parameter, the constants that calls of `callee` give it."""
-        calls: list[dict[str, list[SuggestedValue]]] = []
+        calls: list[tuple[bool, dict[str, list[SuggestedValue]]]] = []
         for path, tree in self._trees(callee):
             for call in ast.walk(tree):
                 if isinstance(call, ast.Call) and syntax.last_name(call.func) == callee:
                     given = dict(zip(parameters, call.args)) | {k.arg: k.value for k in call.keywords if k.arg}
                     place = f"{short_path(path)}:{call.lineno}"
-                    calls.append({name: self._values(node, tree, place) for name, node in given.items()})
-        # The call with the most constants comes first, so that the first values suit each other.
-        calls.sort(key=lambda call: -sum(map(bool, call.values())))
-        return {name: [value for call in calls for value in call.get(name, ())] for name in parameters}
+                    values = {name: self._values(node, tree, place) for name, node in given.items()}
+                    calls.append((path.parent == self._source.path.parent, values))
+        # Another folder may have another class of this name, so the model's own folder comes first.
+        # Then the call with the most constants does, so that the first values suit each other.
+        calls.sort(key=lambda call: (not call[0], -sum(map(bool, call[1].values()))))
+        return {name: [value for _, values in calls for value in values.get(name, ())] for name in parameters}
 
     def settings(self, name: str) -> list[SuggestedValue]:
         """The values of argparse options, and of keys in JSON and YAML files, that have this name."""

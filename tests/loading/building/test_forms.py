@@ -1,5 +1,7 @@
 """What is asked, and which values are suggested."""
 
+from pathlib import Path
+
 import pytest
 
 from tdebug.protocol.options import LoadOptions, answered, command_line, suggested_values
@@ -26,6 +28,25 @@ def test_each_choice_of_a_picker_comes_with_its_arguments(folder):
     assert list(map(command_line, chosen)) == ["tdebug net.py:Actor -a classes=10", "tdebug net.py:Critic"]
     assert "tdebug net.py:Actor -a classes=10" in str(refusal)
     assert [folder.load(each.target, arguments=each.arguments).model.out_features for each in chosen] == [10, 1]
+
+
+def test_a_choice_comes_with_the_globals_that_it_needs(folder):
+    folder.write("""
+        dataset = str("other")
+        if dataset == "cifar":
+            channels = 3
+        else:
+            width = 5
+        rows = len(open("ran", "w").name)
+        class Maker(nn.Linear):
+            def __init__(self): super().__init__(channels, width)
+        class Judge(nn.Linear):
+            def __init__(self): super().__init__(rows, width)
+        maker = Maker()
+        judge = Judge()
+        """)
+    assert "  tdebug net.py:maker --define channels=3\n  tdebug net.py:judge\n" in str(folder.refusal())
+    assert not Path("ran").exists()
 
 
 def test_twins_need_no_picker(folder):
@@ -61,8 +82,20 @@ def test_a_value_that_the_constructor_refuses_is_not_suggested(folder):
         """)
     folder.write("Net(30, 7)", "train.py")
     assert suggestions(folder) == {"width": "30", "heads": "2"}
-    folder.write("class Net(nn.Module):\n    def __init__(self, width):\n        assert width == 77")
+    folder.write(
+        "class Net(nn.Module):\n    def __init__(self, width):\n        assert width == 77\n"
+        "    @classmethod\n    def from_pretrained(cls, name): ..."
+    )
     assert suggestions(folder) == {"width": ""}
+
+
+def test_a_call_in_the_models_own_folder_is_preferred(folder):
+    folder.write(
+        "class Net(nn.Linear):\n    def __init__(self, bands, classes):\n        super().__init__(bands, classes)"
+    )
+    folder.write("Net(4, count())", "train.py")
+    folder.write("Net(500, 9)", "other/train.py")
+    assert suggestions(folder) == {"bands": "4", "classes": "9"}
 
 
 def test_a_config_with_sections_is_filled_from_yaml(folder):
