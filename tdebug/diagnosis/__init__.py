@@ -1,10 +1,10 @@
 """Recording in, findings out. Callers hold `Quiet`."""
 
-from tdebug.diagnosis.backward import trace_gradient
-from tdebug.diagnosis.failures import explain_failure
+from tdebug.diagnosis.experiments.rerun import Rerun
 from tdebug.diagnosis.ignoring import ignored
-from tdebug.diagnosis.nonfinite import trace_nonfinite
-from tdebug.diagnosis.reruns import Rerun
-from tdebug.diagnosis.verdict import diagnose
+from tdebug.diagnosis.rules.exceptions.exception import explain_failure
+from tdebug.diagnosis.rules.model.nonfinite_backward import trace_gradient
+from tdebug.diagnosis.rules.model.nonfinite_forward import trace_nonfinite
+from tdebug.diagnosis.runner import diagnose
 
 __all__ = ["Rerun", "diagnose", "explain_failure", "ignored", "trace_gradient", "trace_nonfinite"]

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from tdebug.diagnosis.verdict import CAUSES
+from tdebug.diagnosis.rules import RULES
 from tests.diagnosis.programs import check, named
 from tests.support import ROOT
 
@@ -15,7 +15,7 @@ EXAMPLES = dict(re.findall(r"### (\S+)\n.*?```python\n(.*?)```", PAGE, re.S))
 
 
 def test_every_kind_has_an_example():
-    assert set(EXAMPLES) == set(CAUSES)
+    assert set(EXAMPLES) == {rule.kind for rule in RULES}
 
 
 @pytest.mark.parametrize("kind", EXAMPLES)

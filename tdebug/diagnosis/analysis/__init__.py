@@ -1,0 +1,1 @@
+"""What the rules reason with: facts about ops, the dataflow, axes and elements. Nothing here makes a finding."""

@@ -1,0 +1,1 @@
+"""Calling the model again, for the questions that one run cannot settle."""

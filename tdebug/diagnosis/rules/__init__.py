@@ -1,0 +1,39 @@
+"""Every rule, in order of precedence: of two findings that are equally severe, the earlier kind comes first."""
+
+from tdebug.diagnosis.rules.exceptions import exception
+from tdebug.diagnosis.rules.model import (
+    batch_mixing,
+    dead_units,
+    degenerate_softmax,
+    double_softmax,
+    dropout_in_eval,
+    exploding_gradient,
+    export_argument,
+    export_branch,
+    no_gradient,
+    nonfinite_backward,
+    nonfinite_forward,
+    silent_broadcast,
+    unregistered_module,
+    unused_module,
+    vanishing_gradient,
+)
+
+RULES = (
+    nonfinite_forward.RULE,
+    exception.RULE,
+    nonfinite_backward.RULE,
+    unregistered_module.RULE,
+    silent_broadcast.RULE,
+    degenerate_softmax.RULE,
+    double_softmax.RULE,
+    no_gradient.RULE,
+    batch_mixing.RULE,
+    dropout_in_eval.RULE,
+    dead_units.RULE,
+    exploding_gradient.RULE,
+    vanishing_gradient.RULE,
+    unused_module.RULE,
+    export_branch.RULE,
+    export_argument.RULE,
+)
