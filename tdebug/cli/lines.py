@@ -27,7 +27,8 @@ class LineMode:
     def __init__(self, debuggee: Debuggee, json: bool, ascii: bool, theme: str | None = None) -> None:
         self.debuggee, self.json = debuggee, json
         self.terminal = TerminalStyle.of_terminal(sys.stdout.isatty(), ascii, theme)
-        self.console = Console(debuggee, self.terminal, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
+        drawn_for = TerminalStyle(colors=256) if json else self.terminal  # A map in JSON does not depend on colour.
+        self.console = Console(debuggee, drawn_for, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
         self.failed = False
         self._notes_said: set[str] = set()
         self._at_prompt = False
@@ -44,9 +45,8 @@ class LineMode:
 
     def write(self, lines: list[Text], stream: TextIO | None = None) -> None:
         stream = stream or sys.stdout
-        system: Any = {0: None, 16: "standard", 256: "256"}.get(
-            self.terminal.colors if stream.isatty() else 0, "truecolor"
-        )
+        colors = self.terminal.colors if stream.isatty() else 0
+        system: Any = {0: None, 16: "standard", 256: "256"}.get(colors, "truecolor")
         printer = Printer(color_system=system, force_terminal=bool(system), soft_wrap=True)
         for line in map(safe, lines):
             with printer.capture() as captured:
@@ -162,7 +162,8 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
                 keep = leave == "detach"
                 break
         if debuggee.ended:  # Wait for the process, since it may yet print, or fail as it exits.
-            debuggee.detach() if keep else debuggee.end()
+            leave_program = debuggee.detach if keep else debuggee.end
+            leave_program()
         elif keep and verb != "attach":
             print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
         diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")

@@ -38,8 +38,9 @@ class Action:
 
 
 def _command(key: str, name: str, **hints: str) -> Action:
-    summary = COMMANDS[name].summary
-    return Action(key, "command", f"{name}: {summary[0].lower()}{summary[1:-1]}", hints, (name,), timing="in_order")
+    """A key that runs a command. Its help is the first sentence of the command's."""
+    summary = COMMANDS[name].summary.partition(". ")[0].removesuffix(".")
+    return Action(key, "command", f"{name}: {summary[0].lower()}{summary[1:]}", hints, (name,), timing="in_order")
 
 
 def _in(modes: str, label: str) -> dict[str, str]:
@@ -67,15 +68,7 @@ ACTIONS: dict[str, list[Action]] = {
         _command("i", "stepi"),
         _command("f", "finish"),
         _command("c", "continue", footer="continue"),
-        Action(
-            "B",
-            "command",
-            "backward: run on to its first module",
-            {"footer": "backward"},
-            ("backward",),
-            "",
-            "in_order",
-        ),
+        _command("B", "backward", footer="backward"),
         _command("backspace", "back"),
         Action("b", "toggle_breakpoint", "toggle a breakpoint on the cursor", {"footer": "break"}, timing="at_cursor"),
         Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to"}, timing="at_cursor"),

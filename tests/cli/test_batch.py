@@ -117,3 +117,8 @@ def test_eager_opens_a_compiled_module(tmp_path):
     model = write(tmp_path / "model.py", MODEL.replace("Net()", "torch.compile(Net(), backend='eager')"))
     done = tdebug(model, "--eager", *commands("until layer"))
     assert replies(done)[0]["stop"]["module"] == "_orig_mod.layer" and "may differ" in done.stderr
+
+
+def test_a_map_in_json_has_every_element_that_a_colour_terminal_shows(model):
+    (reply,) = replies(tdebug(model, *commands("map torch.eye(40)")))
+    assert reply["map"]["tiles"][0]["rows"] == [[row == column for column in range(40)] for row in range(40)]
