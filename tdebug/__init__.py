@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tdebug.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tdebug.api import Finding, Report, breakpoint, check, debug
 
-__version__ = "0.1.0"
 __all__ = ["Finding", "Report", "breakpoint", "check", "debug"]
 
 

@@ -9,17 +9,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol.launch import Launch, ScriptOptions
-from tdebug.protocol.views import Stop
 from tdebug.render.text import TerminalStyle
 
 ROOT = Path(__file__).parent.parent
-EXIT = Stop(reason="exit", phase="done")
 TDEBUG = [sys.executable, "-m", "tdebug"]
 
 
@@ -59,58 +58,68 @@ def replies(done):
 class Driver:
     """A real session on a thread of this process, driven through its socket, so that torch is imported once."""
 
-    def __init__(self, launch, work):
-        from tdebug.agent import embedded
-        from tdebug.agent.program import Unwind
+    def __init__(self, launch, kind, work):
+        from tdebug.agent.process.program import Unwind
+        from tdebug.agent.targets import embedded
 
-        started = queue.Queue()
-        self.troubles = []
+        started, connected = queue.Queue(), threading.Event()
+        self.internal_errors = []
 
         def serve():
-            with embedded.visiting(launch) as session, suppress(Unwind):
-                session.trouble = self.troubles.append
-                session.before_pause = lambda: None
-                started.put(session)
-                work(session)
+            with embedded.visiting(launch, kind) as target, suppress(Unwind):
+                target.session.report_internal_error = self.internal_errors.append
+                target.paused = lambda: None
+                started.put(target.session)
+                connected.wait(60)
+                work(target)
 
         self.thread = threading.Thread(target=serve, daemon=True)
         self.thread.start()
         self.session = started.get(timeout=60)
-        self.debuggee = Debuggee([self.session.program.place])
+        self.debuggee = Debuggee([self.session.program.folder])
         self.debuggee.open()
+        eventually(lambda: self.session.server.has_clients, pause=0.001)
+        connected.set()
         self.console = Console(self.debuggee, TerminalStyle(), 100, 24)
         self.console.move_timeout = 120
         assert self.debuggee.wait(timeout=120)
 
     @classmethod
     def of_model(cls, model, *args, kwargs=None, loss_fn=None, guessed=False, **launch):
-        from tdebug.agent import embedded, opened
+        from tdebug.agent.targets import embedded
+        from tdebug.agent.targets.model import debug_model
 
         loaded = embedded.as_loaded(model, args, kwargs or {}, loss_fn, sys._getframe(2))
         loaded.guessed_inputs = guessed
-        return cls(Launch(kind="model", target="test", **launch), lambda session: opened.debug_model(session, loaded))
+
+        def work(target):
+            target.session.stay_at(debug_model(target.session, loaded))
+
+        return cls(Launch(kind="model", target="test", **launch), embedded.BorrowedModel, work)
 
     @classmethod
-    def of_script(cls, function, **script):
-        from tdebug.agent import training
+    def of_script(cls, function, memory=None, **script):
+        from tdebug.agent.targets.script import ScriptTarget
 
-        def work(session):
-            training.begin(session.program, threading.get_ident())
+        def work(target):
+            target.begin(threading.get_ident())
             try:
                 function()
             except Exception as error:  # noqa: BLE001 - as `tdebug run` does.
-                training.post_mortem(session, error)
-            session.engine.release()
-            session.server.publish(state="paused", serial=10**6, stop=EXIT)
-            session._serve()
+                target.failed(error)
+                target.exited(1)
+            else:
+                target.returned()
+                target.exited(0)
 
-        return cls(Launch(kind="run", target="test", script=ScriptOptions(argv=[], **script)), work)
+        launch = Launch(kind="run", target="test", memory=memory, script=ScriptOptions(argv=[], **script))
+        return cls(launch, ScriptTarget, work)
 
     def attempt(self, line):
         result = self.console.run(line)
         assert "internal error" not in result.data.get("error", ""), f"{line}: {result.data}"
-        if self.troubles:
-            raise self.troubles[0]
+        if self.internal_errors:
+            raise self.internal_errors[0]
         return result
 
     def __call__(self, *lines):
@@ -155,19 +164,15 @@ class Driver:
             self.debuggee.close()
 
 
-def eventually(condition, seconds=90):
+def eventually(condition, seconds=90, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
 def processes():
     """Every other process that was started with this test's TDEBUG_DIR."""
-    marker, found = f"TDEBUG_DIR={os.environ['TDEBUG_DIR']}\0".encode(), []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if marker in (folder / "environ").read_bytes() and int(folder.name) != os.getpid():
-                found.append(int(folder.name))
-    return found
+    others = [process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid()]
+    return [each.pid for each in others if (each.info["environ"] or {}).get("TDEBUG_DIR") == os.environ["TDEBUG_DIR"]]

@@ -4,12 +4,12 @@ import argparse
 import difflib
 import re
 
-from tdebug import __version__
 from tdebug.cli import diff
 from tdebug.cli.model import add_model_options
 from tdebug.cli.parser import Parser, read_text, split_options
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import FINDING_KINDS
+from tdebug.version import __version__
 
 USAGES = {
     "open": ("TARGET [options]", "open a model, paused before its root call"),

@@ -62,6 +62,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
         ignore=options.ignore,
         export=options.export,
         catch=verb not in ("check", "diff"),
+        interactive=verb not in ("check", "diff"),
     )
     if verb == "run":
         launch.script = _script_options(options)

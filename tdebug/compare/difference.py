@@ -196,7 +196,10 @@ class Difference:
 
 
 def _why_no_gradients(a: Recording, b: Recording) -> str:
-    passes = [[this for this in recording.passes if this.done and not this.adhoc] for recording in (a, b)]
+    passes = [
+        [backward_pass for backward_pass in recording.passes if backward_pass.done and not backward_pass.adhoc]
+        for recording in (a, b)
+    ]
     if lacking := [side for side, found in zip("AB", passes) if not found]:
         return f"Gradients were not compared: there is no finished backward pass in {' or '.join(lacking)}."
     if passes[0][-1].guessed != passes[1][-1].guessed:

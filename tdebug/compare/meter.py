@@ -20,7 +20,11 @@ def _outputs(call: Call) -> Named:
 
 
 def _loss(recording: Recording) -> Value | None:
-    losses = [this.loss for this in recording.passes if this.loss and not (this.adhoc or this.guessed)]
+    losses = [
+        backward_pass.loss
+        for backward_pass in recording.passes
+        if backward_pass.loss and not (backward_pass.adhoc or backward_pass.guessed)
+    ]
     return losses[-1] if losses else recording.loss
 
 

@@ -1,1 +1,1 @@
-"""Hooks that fill a recording, and the rules for when to stop."""
+"""Fills a recording from a running program, stops the program, and calls its model again."""

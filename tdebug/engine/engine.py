@@ -1,222 +1,321 @@
-"""Installs and removes every hook, and follows backward passes and optimizer steps."""
+"""The owner of a run's state. Hooks tell it what the program does; it records, tells the observers, and stops."""
 
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
-from tdebug.engine.backward import Walk
-from tdebug.engine.control import Controller, Hit
-from tdebug.engine.core import Core, Settings
-from tdebug.engine.modules import ModuleHooks
-from tdebug.engine.ops import OpTracer
+from tdebug.engine.capture.backward import BackwardTracer, Gradients
+from tdebug.engine.capture.module_tree import ModuleRegistry, ModuleTree
+from tdebug.engine.capture.recorder import Recorder
+from tdebug.engine.capture.snapshot import Snapshots
+from tdebug.engine.capture.state_guard import ModuleStateGuard
+from tdebug.engine.control.controller import Controller, StopPoint
+from tdebug.engine.observer import Observer
+from tdebug.engine.state import RECORD, SUSPENDED, ActiveCall, LoopPhase, Threads, ThreadState, TrainingLoop, Visitor
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import Call, Event, Failure, Pass
-from tdebug.tensors import internals
-from tdebug.tensors.frames import is_model_code, is_tdebug_file, user_frame
-from tdebug.tensors.internals import Quiet
+from tdebug.recording.log import Call, Event, Node, Recording
+from tdebug.tensors import devices, internals
+
+WATCHED_CALL_LIMIT = 4096
+WATCHED_STEP_LIMIT = 4
 
 
-class Engine(Core):
-    def __init__(self, settings: Settings, controller: Controller, trouble: Callable[[Exception], None]) -> None:
-        super().__init__(settings, controller, trouble)
-        self.modules = ModuleHooks(self)
-        self.guessed_loss = False
-        self.in_optimizer = False
-        self.failed_node: int | None = None
-        self._ever_backward = False
-        self._installed = ExitStack()
+@dataclass
+class Settings:
+    budget: int
+    record: bool = True  # Record inside every root call, not just those in which the program may stop.
+    watch: bool = True
+    script: bool = False  # A whole program, with steps and optimizers, as against one call of a model.
+    eager: bool = False
 
-    def install(self) -> None:
-        self.mode = OpTracer(self)
-        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-        undo = self._installed.callback
-        undo(self._remove_mode)
-        undo(internals.add_global_hooks(self.modules.before, self.modules.after))
-        undo(internals.wrap_backward(self._backward))
-        undo(register_optimizer_step_pre_hook(self._optimizer_steps).remove)
-        undo(register_optimizer_step_post_hook(self._optimizer_stepped).remove)
-        export = torch.export.export
 
-        @wraps(export)
-        def export_unobserved(*args: Any, **kwargs: Any) -> Any:
-            with self.lifted():  # Strict export raises if any global hook is installed.
-                return export(*args, **kwargs)
+@dataclass(frozen=True)
+class ExtraRun:
+    """tdebug itself is calling the model, on this thread. Threads that the model starts must not wait for the lock."""
 
-        torch.export.export = export_unobserved
-        undo(setattr, torch.export, "export", export)
-        self.trace()
+    thread: int
+    visitor: Visitor | None
+    recorded: bool  # Whether it goes into the recording. It never stops.
 
-    def uninstall(self) -> None:
-        self._installed.close()
-        for live in self.state.stack:
-            if live.unhook is not None:
-                live.unhook()
+
+class Host:
+    """What the engine needs of the debugger around it. This one never stops."""
+
+    def pause(self, stop: StopPoint) -> None:
+        """Returns when the program is to go on."""
+
+    def module_entered(self, call: Call) -> None:
+        pass
+
+    def report_internal_error(self, error: Exception) -> None:
+        raise error
+
+
+class Engine:
+    def __init__(self, settings: Settings, controller: Controller, host: Host, main_thread: int | None = None) -> None:
+        self.settings, self.controller, self.host = settings, controller, host
+        self.observers: list[Observer] = []
+        self.lock = threading.RLock()  # Held in every hook, so one thread's pause holds the others.
+        self.threads = Threads()
+        self.main_thread = main_thread or threading.get_ident()  # The one that trains.
+        self.main_stack = self.threads.state.stack
+        self.loop = TrainingLoop(counts_steps=settings.script)
+        self.extra_run: ExtraRun | None = None
+        self.mode: TorchFunctionMode | None = None  # Set while the hooks are installed.
+        self.modules = ModuleRegistry(self._forget_tree)
+        self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
+        self.last_update = 0  # The calls before this one ran before the optimizer's latest step.
+        self._since = internals.next_sequence_number()
+        self._start_recording(0, watching=not settings.record)
+
+    @property
+    def recording(self) -> Recording:
+        return self.recorder.recording
+
+    @property
+    def replaying(self) -> bool:
+        return self.extra_run is not None and self.extra_run.recorded
+
+    def last_event(self) -> Event | None:
+        return self.recording.events[-1] if self.recording.events else None
+
+    # Recordings
+
+    def _start_recording(self, first_call: int, watching: bool) -> None:
+        recording = Recording(self.settings.budget, first_call)
+        self.recorder = Recorder(recording, self._hook_node, self.loop.step, self._since, watching)
+        self.snapshots = Snapshots()
+
+    def show_recording(self, recording: Recording, step: int) -> None:
+        """Stand in a saved recording."""
+        self.loop = TrainingLoop(step)
+        self.recorder = Recorder(recording, self._hook_node, step, self._since, watching=False)
+
+    def return_to(self, recorder: Recorder, snapshots: Snapshots) -> None:
+        """Go back to the recording of an earlier step, in which a fault turns out to have begun."""
+        self.recorder, self.snapshots = recorder, snapshots
+
+    def begin_top_level(self, frame: FrameType | None) -> None:
+        """A call or op is about to begin outside any module: perhaps a step too, or a fresh recording."""
+        keep = self.settings.record or self.controller.stepping or self.replaying
+        crowded = self.recorder.tracker.watching and len(self.recording.calls) > WATCHED_CALL_LIMIT
+        if self.loop.step_finished or crowded:
+            self.notify(lambda observer: observer.history_expires(), frame)
+            keep = keep or self.controller.stepping
+        old, new_step = self.recorder, self.loop.call_began()
+        young = self.loop.step - old.first_step < WATCHED_STEP_LIMIT
+        if not keep and (crowded or (new_step and not (young and self.snapshots.awaits_backward(old.recording)))):
+            old.graph.release()
+            self._start_recording(old.recording.next_call, watching=True)
+        elif new_step:
+            old.next_step(self.loop.step)
+        if new_step and not self.loop.has_optimizer:  # The script may update its weights by hand.
+            self.last_update = self.recording.next_call
+
+    def begin_root(self, tree: ModuleTree) -> set[int] | None:
+        """Choose how much of a root call to record: None for all of it, or else the modules that may yet stop it."""
+        self.loop.root_began()
+        recorder, settings = self.recorder, self.settings
+        recorder.trees[id(tree)] = tree
+        watched = None if settings.record or self.replaying else self.controller.plan(tree, self.loop.step)
+        if tree.parameters:
+            self.model = tree.root
+            recorder.tracker.watching = watched is not None
+            if settings.script and not self.replaying:
+                recorder.graph.functions.clear()
+        # What cannot be called again must be traced as it goes. A loss module is cheap to trace.
+        return None if settings.watch and (tree.collective or not tree.parameters) else watched
+
+    def end_root(self, active: ActiveCall) -> None:
+        call = active.call
+        if threading.get_ident() == self.main_thread and not self.replaying:
+            wanted = self.settings.watch and any(value.edge for value in call.outputs())
+            self.loop.root_returned(wanted or not self.recorder.tracker.watching)
+        self.update_mode()
+        event = Event(call.id, "forward", "after")
+        findings = self.findings_of(lambda observer: observer.root_returned(call))
+        if not findings:
+            self.emit(event, call, active)
+            return
+        self.recording.events.append(event)
+        for finding in findings:
+            self.pause(StopPoint("fault", event, active, finding=finding))
+
+    def weights_changed(self) -> None:
+        self.recorder.tracker.forget_parameters()
+        self.last_update = self.recording.next_call
+
+    def record_in_full(self) -> None:
+        """The user is looking, so copies are no longer limited to the cheap ones."""
+        self.recorder.tracker.watching = False
+
+    def _forget_tree(self, tree: ModuleTree) -> None:
+        self.recorder.forget_tree(tree)
+        self.snapshots.forget(tree)
 
     def release(self) -> None:
-        """Uninstall, and let go of the program's graph."""
-        self.uninstall()
+        """Let go of the recording and of every object of the program's."""
         # The graph's hooks hold this engine, and Python cannot collect a cycle that runs through C++.
         self.recorder.graph.release()
-        self.recorder.snapshots.clear()
-        self.home_stack.clear()
-        self.walk = self.outermost = None
+        self.main_stack.clear()
+        self.observers.clear()
+        self.threads, self.loop = Threads(), TrainingLoop(self.loop.step)
+        self.modules = ModuleRegistry(self._forget_tree)
+        self._start_recording(0, watching=True)
 
-    def _remove_mode(self) -> None:
-        if self.mode is not None and self.state.tracing:
-            internals.place_mode(self.mode, False)
-        self.state.tracing, self.mode = False, None
+    # Ops
+
+    def update_mode(self) -> None:
+        """Have the function mode on exactly when this thread's ops are wanted."""
+        state = self.threads.state
+        if self.mode is None or state.in_op or state.capture is SUSPENDED:
+            return
+        if state.stack:
+            wanted = state.stack[-1].traces_ops
+        else:
+            wanted = threading.get_ident() == self.main_thread and self._traces_top_level()
+        if wanted != internals.has_mode(self.mode):
+            internals.place_mode(self.mode, wanted)
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        if self.mode is None or self.state.in_op:
-            yield
-            return
-        self._installed.close()
+    def tracing_loss(self) -> Iterator[None]:
+        """Record the ops in this block, whatever the root returned."""
+        self.loop.root_returned(may_feed_loss=True)
+        self.update_mode()
         try:
             yield
         finally:
-            self.install()
+            self.loop.rest()
+            self.update_mode()
 
-    def _backward(self, original: Callable[..., Any], outputs: Any, seeds: Any, *rest: Any, **options: Any) -> Any:
-        state = self.state
-        # `autograd.grad`, and a backward inside a forward, are ops of the model. A nested one is part of its outer one.
-        if state.blind or state.stack or self.walk or not options.get("accumulate_grad"):
-            return original(outputs, seeds, *rest, **options)
-        frame = user_frame(internals.current_frame(1), self.outermost)
-        with self._guarded():
-            this = self.begin_pass("loss", outputs, seeds)
-            this.guessed = self.guessed_loss
-            this.file, this.line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
-            self.in_loss = self.graph_waits = False
-            self.trace()
-            self._stop_for(self.watcher.backward_begins(this) if self.watcher else None, frame)
-            if self.controller.awaits_parameters:
-                self.pause(Hit("step", self.last_event(), frame=frame, message="about to call backward()"))
-            self.walk = Walk(self.recorder, this, self.emit)
-        walk, self._ever_backward = self.walk, True
-        try:
-            result = original(outputs, seeds, *rest, **options)
-            with self._guarded():
-                if walk:
-                    walk.finish()
-                    walk.this.done = True
-        finally:
-            self.failed_node = walk.node.id if walk and walk.node else None
-            self.walk, self.step_over, self.since = None, self.settings.script, internals.next_sequence_number()
-        with self._guarded():
-            if walk and self.watcher and self.settings.script:
-                self._stop_for(self.watcher.backward_ended(walk.this), frame)
-            if self.settings.script and not self.seen_module and self.controller.interrupted:
-                self.pause(Hit("interrupt", self.last_event(), frame=frame))
-        return result
+    def _traces_top_level(self) -> bool:
+        if self.loop.phase in (LoopPhase.LOSS, LoopPhase.GRAPH_PENDING):
+            return True
+        may_be_bare = self.settings.script and not self.loop.has_modules and not self.replaying
+        return may_be_bare and (self.settings.watch or self.controller.stepping)
 
-    def begin_pass(self, label: str, outputs: Any, seeds: Any) -> Pass:
-        recorder = self.recorder
-        this = Pass(id=len(recorder.recording.passes), label=label)
-        with Quiet():
-            for output, seed in zip(outputs, seeds):
-                if isinstance(output, Tensor) and seed is not None and (value := recorder.operand(output)).edge:
-                    this.seeds.append((value.edge, recorder.tracker.capture(seed, None)))
-                    if this.loss is None and output.numel() == 1:
-                        this.loss = value
-        recorder.recording.passes.append(this)
-        return this
-
-    def _optimizer_steps(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or self.state.blind or self.state.stack:
-            return
-        with self._guarded():
-            frame = user_frame(internals.current_frame(1), self.outermost)
-            self._stop_for(self.watcher.optimizer_steps(optimizer, frame) if self.watcher else None, frame)
-            self.in_loss, self.graph_waits, self.in_optimizer = False, False, True
-            self.trace()
-
-    def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or self.state.blind:
-            return
-        self.in_optimizer = False
-        self.recorder.tracker.forget_parameters()
-        if self.settings.script and self.seen_module and not self.state.stack:
-            self.step_over |= not self._ever_backward  # Its gradients come from `autograd.grad` alone.
-            self.graph_waits = self._ever_backward and self.recorder.awaits_backward()
-            self.trace()
-
-    def _stop_for(self, finding: Finding | None, frame: Any) -> None:
-        if finding is not None:
-            self.pause(Hit("fault", self.last_event(), finding=finding, frame=frame))
+    # Backward
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def following(self, tracer: BackwardTracer) -> Iterator[None]:
+        """Send the node hooks of the backward pass that runs in this block to `tracer`."""
+        self.loop.backward_began(tracer)
+        self.update_mode()
+        try:
+            yield
+        finally:
+            self.loop.backward_ended()
+            if self.extra_run is None:
+                self._since = internals.next_sequence_number()
+
+    def _hook_node(self, function: Any, node: Node) -> tuple[Any, ...]:
+        before, after = MethodType(self._before_node, node), MethodType(self._after_node, node)
+        return function.register_prehook(before), function.register_hook(after)
+
+    def _before_node(self, node: Node, gradients: Gradients) -> Gradients | None:
+        tracer = self.loop.backward
+        if tracer is None or tracer.recording.nodes.get(node.id) is not node:
+            return None
+        try:
+            with self.lock:
+                return tracer.before(node, gradients)
+        except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.
+            self.report(error)
+            return None
+
+    def _after_node(self, node: Node, sent: Gradients, _: Gradients) -> Gradients | None:
+        tracer = self.loop.backward
+        if (
+            tracer is None
+            or tracer.backward_pass.id not in node.flows
+            or tracer.recording.nodes.get(node.id) is not node
+        ):
+            return None
+        try:
+            with self.lock:
+                return tracer.after(node, sent)
+        except Exception as error:  # noqa: BLE001 - as above.
+            self.report(error)
+            return None
+
+    # Stopping
+
+    def emit(self, event: Event, call: Call, active: ActiveCall | None = None) -> None:
+        if self.extra_run is None:
+            self.recorder.recording.events.append(event)
+            if self.controller.may_stop and (stop := self.controller.judge(event, call, active)):
+                self.pause(stop)
+
+    def findings_of(self, event: Callable[[Observer], Iterable[Finding]]) -> list[Finding]:
+        """Tell each observer of an event."""
+        if self.extra_run is not None:
+            return []
+        with internals.Quiet():
+            return [finding for observer in self.observers for finding in event(observer)]
+
+    def notify(self, event: Callable[[Observer], Iterable[Finding]], frame: FrameType | None) -> None:
+        """Tell each observer, and stop for each finding."""
+        for finding in self.findings_of(event):
+            self.pause(StopPoint("fault", self.last_event(), finding=finding, frame=frame))
+
+    def pause(self, stop: StopPoint) -> None:
+        stop.stack, stop.autocast = list(self.threads.state.stack), devices.autocast_state()
+        with self.lock, self._swapped(ThreadState(SUSPENDED), self.loop, None):
+            self.controller.stopped()
+            self.host.pause(stop)
+        if self.controller.stepping:
+            self.record_in_full()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """For a hook's own work."""
         try:
             with self.lock:
                 yield
         except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.
-            self.trouble(error)
+            self.report(error)
 
-    def note_failure(self, error: BaseException) -> Hit:
-        """Record an exception that nothing caught, and return the place for a post-mortem."""
-        recording = self.recording
-        self.state.blind, self.state.hidden, self.in_loss = False, 0, False
-        frames = [
-            (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_model_code(frame.f_code)
-        ]
-        frame, line = frames[-1] if frames else (None, None)
-        failure = Failure(type=type(error).__name__, message=str(error), traceback=format_error(error), line=line)
-        failure.file = frame.f_code.co_filename if frame else None
-        inside = {step.f_code for step, _ in traceback.walk_tb(error.__traceback__)}
-        if self._backward.__code__ in inside and (node := recording.nodes.get(self.failed_node or 0)):
-            failure.node, failure.call = node.id, node.call
-        elif inside & {internals.MODULE_CALL, OpTracer.__torch_function__.__code__}:
-            self._descend(failure, [recording.calls[call] for call in recording.top_level[-1:]])
-            last = recording.get(failure.call)
-            if last and last.kind == "op" and OpTracer.__torch_function__.__code__ not in inside:
-                failure.call = last.parent  # That op's exception was caught, and this is another.
-        recording.failure = failure
-        return Hit("fault", self._failure_event(failure), frame=frame)
+    def report(self, error: Exception) -> None:
+        """A hook has raised. If a device has failed, that is no fault of ours, and the program's next op says so."""
+        if not (isinstance(error, RuntimeError) and devices.any_failed()):
+            self.host.report_internal_error(error)
 
-    def refine_failure(self, again: Call) -> bool:
-        """Move the failure inside a root that has been called again. False if that call did not fail too."""
-        failure = self.recording.failure
-        assert failure is not None
-        node = self.recording.nodes.get(self.failed_node or 0)
-        if failure.node and node and self.recording.within(node.call, again):
-            failure.node, failure.call = node.id, node.call
-        elif again.error == failure.type:
-            self._descend(failure, [again])
-        else:
-            return False
-        self._failure_event(failure)
-        return True
+    # Extra runs
 
-    def _descend(self, failure: Failure, calls: list[Call]) -> None:
-        while calls and calls[-1].error == failure.type:
-            failure.call = calls[-1].id
-            calls = self.recording.children(calls[-1])
+    @contextmanager
+    def _swapped(self, state: ThreadState, loop: TrainingLoop, extra_run: ExtraRun | None) -> Iterator[None]:
+        threads, before = self.threads, (self.threads.state, self.loop, self.extra_run)
+        threads.state, self.loop, self.extra_run = state, loop, extra_run
+        try:
+            yield
+        finally:
+            threads.state, self.loop, self.extra_run = before
 
-    def _failure_event(self, failure: Failure) -> Event | None:
-        if failure.call is None:
-            return None
-        self.recording.events.append(
-            Event(failure.call, "backward" if failure.node else "forward", "before", failure.node)
-        )
-        return self.last_event()
+    @contextmanager
+    def isolated(self, recorded: bool = False, guard: ModuleStateGuard | None = None) -> Iterator[None]:
+        """For every extra run. It starts from none of the program's thread-locals, and moves no random generator.
+
+        Gradients are off. `guard` is shown each module that is called, and puts them back afterwards.
+        """
+        visitor = guard.visit if guard else None
+        state = ThreadState(RECORD if recorded else SUSPENDED, visitor)
+        extra_run = ExtraRun(threading.get_ident(), visitor, recorded)
+        # TorchScript optimises, and so changes bits, after a count of calls.
+        with internals.Quiet(), internals.default_autograd(), internals.optimized_execution(False):
+            rng = devices.RngState()
+            try:
+                with self._swapped(state, TrainingLoop(self.loop.step), extra_run):
+                    yield
+            finally:
+                if guard is not None:
+                    guard.restore()
+                rng.restore()
 
 
-def format_error(error: BaseException) -> str:
-    """The traceback that a plain run would print."""
-    report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not is_tdebug_file(frame.filename)]
-    while frames and frames[0].filename.endswith(("runpy>", "runpy.py")):
-        frames.pop(0)
-    report.stack = traceback.StackSummary.from_list(frames)
-    return "".join(report.format())
-
-
-internals.never_compile(Engine._optimizer_steps, Engine._optimizer_stepped)
+internals.never_compile(Engine._before_node, Engine._after_node)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions
-from tdebug.protocol.views import Kind
+from tdebug.protocol.views import Breakpoint, Kind
 
 
 class ScriptOptions(Struct, kw_only=True):
@@ -35,3 +35,6 @@ class Launch(Struct, kw_only=True):
     ignore: list[str] = []
     export: bool = False
     catch: bool = True
+    interactive: bool = True  # False if nobody can ask for `backward EXPR`, so that the graph need not be kept.
+    breakpoints: list[Breakpoint] = []  # These two carry over to a new process.
+    displays: list[str] = []

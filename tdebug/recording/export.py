@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tdebug.protocol.options import Refusal
+from tdebug.recording.files import replacing
 from tdebug.recording.log import Node
 
 FORMATS = ("dot", "gv", "svg", "png", "pdf")
@@ -23,7 +24,7 @@ LAYOUT_SECONDS = 120
 def dot_source(nodes: list[Node]) -> str:
     from torchviz import make_dot
 
-    classes = {name: type(name, (), {}) for name in {node.name for node in nodes} | {"Start"}}
+    classes = {name: type(_label(name), (), {}) for name in {node.name for node in nodes} | {"Start"}}
     stand_ins: dict[int, Any] = {}
     parameters = {}
     for node in nodes:
@@ -31,7 +32,7 @@ def dot_source(nodes: list[Node]) -> str:
         stand_in.next_functions = [(stand_ins.get(edge[0]), edge[1]) for edge in node.inputs if edge]
         if node.leaf:
             stand_in.variable = torch.empty(node.leaf.layout.shape, device="meta")
-            parameters[node.leaf.name] = stand_in.variable
+            parameters[_label(node.leaf.name)] = stand_in.variable
     # A first node that lists all others, inputs first, keeps torchviz's recursion shallow. It is cut out below.
     start = classes["Start"]()
     start.next_functions = [(stand_in, 0) for stand_in in stand_ins.values()]
@@ -42,6 +43,12 @@ def dot_source(nodes: list[Node]) -> str:
     scaffolding = re.compile(rf"\b({id(first)}|{id(start)})\b")
     graph.body = [line for line in graph.body if not scaffolding.search(line)]
     return str(graph.source)
+
+
+def _label(name: str) -> str:
+    """DOT reads a backslash as an escape, and a control character would make the SVG invalid."""
+    shown = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
+    return shown.replace("\\", "\\\\")
 
 
 class _Output(SimpleNamespace):
@@ -60,14 +67,15 @@ def export(nodes: list[Node], path: Path) -> str:
     if not nodes:
         raise Refusal("there is no autograd graph yet")
     source = dot_source(nodes)
-    trouble = ""
+    problem = ""
     if kind not in ("dot", "gv"):
-        trouble = _render(source, kind, path)
-        if not trouble:
+        problem = _render(source, kind, path)
+        if not problem:
             return f"wrote {path}"
         path = path.with_suffix(".dot")
-    path.write_text(source, encoding="utf-8")
-    return f"wrote {path}{trouble}"
+    with replacing(path) as file:
+        file.write(source.encode())
+    return f"wrote {path}{problem}"
 
 
 def _render(source: str, kind: str, path: Path) -> str:
@@ -79,5 +87,6 @@ def _render(source: str, kind: str, path: Path) -> str:
         return f"; Graphviz had not laid it out after {LAYOUT_SECONDS} s"
     if done.returncode:
         return f"; Graphviz failed: {done.stderr.decode(errors='replace').strip()[:200]}"
-    path.write_bytes(done.stdout)
+    with replacing(path) as file:
+        file.write(done.stdout)
     return ""

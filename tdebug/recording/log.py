@@ -1,4 +1,4 @@
-"""The recording itself. All of it is plain data, so a saved file can stand in for a live program.
+"""The recording itself. Only `Value.source` refers to the program's objects, so a file can stand in for a run.
 
 Records refer to each other by number, so there are no cycles, and the commonest ones stay out of Python's collector.
 """
@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tdebug.protocol.views import Finding, Phase, When
+from tdebug.protocol.views import Phase, When
 from tdebug.recording.store import Store
 from tdebug.recording.structure import leaves, values_in
 from tdebug.recording.values import Edge, Value
@@ -31,7 +31,7 @@ class ModuleInfo(Struct, kw_only=True):
     settings: str = ""
 
 
-class Call(Struct, kw_only=True, gc=False):
+class Call(Struct, gc=False):
     """A module call, a tensor op, or an ATen call inside an op. Arguments and results are frozen structures."""
 
     id: int
@@ -60,6 +60,7 @@ class Call(Struct, kw_only=True, gc=False):
     in_place: bool = False  # An op that wrote to its first output.
     scales_loss: bool = False  # GradScaler's multiplication.
     opaque: bool = False  # Only its inputs and outputs were recorded.
+    incomplete: bool = False  # It was only watched, at least at first, so calls inside it went unrecorded.
     repeat: int | None = None  # The call that repeated this one, to record inside it.
     notes: tuple[str, ...] = ()
 
@@ -140,6 +141,7 @@ class Pass(Struct, kw_only=True):
     done: bool = False
     file: str | None = None
     line: int | None = None
+    step: int | None = None  # None in a file from the first release.
 
 
 class Event(Struct, gc=False):
@@ -186,7 +188,6 @@ class Recording:
         self.failure: Failure | None = None
         self.guessed_inputs = False
         self.loss: Value | None = None  # An opened model's loss, if it could not be back-propagated.
-        self.findings: list[Finding] | None = None  # Only a saved recording carries its own.
         self.next_call = first_call
         self.dropped = 0
         self.structure_version = 0  # Goes up when calls are added or removed anywhere but at the end.
@@ -194,22 +195,42 @@ class Recording:
         self.sums: dict[Any, Value] = {}
         self.sources: dict[str, list[str]] = {}
 
-    def add(self, call: Call) -> None:
-        self.calls[call.id] = call
-        self.next_call = call.id + 1
-        if call.parent is None:
-            self.top_level.append(call.id)
-            return
-        parent = self.calls[call.parent]
+    def begin(
+        self,
+        kind: Literal["module", "op", "aten"],
+        name: str,
+        module: ModuleInfo | None,
+        parent: Call | None,
+        step: int,
+        file: str | None,
+        line: int | None,
+    ) -> Call:
+        number = self.next_call
+        self.next_call = number + 1
+        if parent is None:
+            self.top_level.append(number)
+            call = self.calls[number] = Call(number, kind, name, module, None, 0, step, file, line)
+            return call
         if parent.children is None:
-            parent.children = [call.id]
+            parent.children = [number]
         else:
-            parent.children.append(call.id)
-        if call.kind == "module":
+            parent.children.append(number)
+        if kind == "module":
             parent.leaf = False
+        call = self.calls[number] = Call(number, kind, name, module, parent.id, parent.depth + 1, step, file, line)
+        return call
+
+    def forget_calls_from(self, first: int) -> None:
+        """Take back whole top-level calls, made since `next_call` was `first`."""
+        for number in range(first, self.next_call):
+            self.calls.pop(number, None)
+        self.top_level = [call for call in self.top_level if call < first]
+        self.nodes = {number: node for number, node in self.nodes.items() if node.call is None or node.call < first}
 
     def retract(self, call: Call) -> None:
         """Take back a call that turned out to be no tensor op."""
+        if self.events and self.events[-1].call == call.id:
+            self.events.pop()
         del self.calls[call.id]
         siblings = self.top_level if call.parent is None else self.calls[call.parent].children or []
         if siblings[-1] == call.id:
@@ -221,6 +242,19 @@ class Recording:
 
     def get(self, call: int | None) -> Call | None:
         return None if call is None else self.calls.get(call)
+
+    def latest_pass(self) -> Pass | None:
+        """Of the program's own."""
+        return next((each for each in reversed(self.passes) if not each.adhoc), None)
+
+    def step_of(self, backward_pass: Pass) -> int | None:
+        if backward_pass.step is not None:
+            return backward_pass.step
+        nodes = (self.nodes.get(edge[0]) for edge, _ in backward_pass.seeds)
+        return next((node.step for node in nodes if node), None)
+
+    def has_pass_in(self, step: int) -> bool:
+        return any(not each.adhoc and self.step_of(each) == step for each in self.passes)
 
     def children(self, call: Call) -> list[Call]:
         return [self.calls[child] for child in call.children or ()]

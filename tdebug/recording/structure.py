@@ -1,8 +1,15 @@
-"""Nested arguments and results: tuples, lists, dicts, dataclasses and other objects that hold tensors."""
+"""Nested arguments and results: tuples, lists, dicts, dataclasses and other objects that hold tensors.
 
-import copy
+Objects are read and copied through the built-in types alone. The user's `__getitem__`, `__iter__` or property may load
+data or draw random numbers, and so change the run.
+"""
+
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import inspect
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -12,8 +19,9 @@ from tdebug.recording.values import Value
 
 DEPTH_LIMIT = 8
 LENGTH_LIMIT = 256  # For a sequence with no tensor in it.
-_SIMPLE = frozenset((type(None), bool, int, float, complex, str, type(...), torch.Size, torch.dtype, torch.device,
-                     torch.memory_format, torch.layout))  # fmt: skip
+_PYTHON_SCALARS = (type(None), bool, int, float, complex, str, type(...))
+_SIMPLE = frozenset((*_PYTHON_SCALARS, torch.Size, torch.dtype, torch.device, torch.memory_format, torch.layout))
+_TENSORS = frozenset((Tensor, nn.Parameter))
 
 
 class Fields(dict[str, Any]):
@@ -38,41 +46,65 @@ class Opaque(str):
 def freeze(item: Any, capture: Callable[[Tensor], Value], depth: int = 0) -> Any:
     """The same nesting in plain containers, with a Value for each tensor."""
     kind = type(item)
+    if kind in _TENSORS:
+        return capture(item)
+    if kind is tuple and len(item) <= LENGTH_LIMIT and depth < DEPTH_LIMIT:  # Arguments: the commonest case by far.
+        frozen = []
+        for part in item:
+            frozen.append(capture(part) if type(part) in _TENSORS else freeze(part, capture, depth + 1))
+        return tuple(frozen)
     if kind in _SIMPLE:
         return item
-    if isinstance(item, Tensor):
+    if issubclass(kind, Tensor):
         return capture(item)
-    depth += 1
-    if depth <= DEPTH_LIMIT:
-        if kind is tuple or kind is list:
-            if len(item) <= LENGTH_LIMIT or type(item[0]) not in _SIMPLE:
-                return kind([freeze(part, capture, depth) for part in item])
-        elif kind is dict:
-            return {_key(key): freeze(part, capture, depth) for key, part in item.items()}
-        elif kind is slice:
-            return slice(*freeze((item.start, item.stop, item.step), capture, depth))
-        elif (fields := _fields(item)) is not None:
-            return Fields(freeze(fields, capture, depth))
-        elif isinstance(item, Mapping | tuple | list):
-            return freeze(dict(item) if isinstance(item, Mapping) else tuple(item), capture, depth)
-    return Opaque(f"<{kind.__name__}>")
+    if kind is slice:
+        return slice(*freeze((item.start, item.stop, item.step), capture, depth))
+    form, parts = _parts(item) if depth < DEPTH_LIMIT else (None, {})
+    if form is None:
+        return Opaque(f"<{kind.__name__}>")
+    if form in (tuple, list):
+        return form([freeze(part, capture, depth + 1) for part in parts.values()])
+    return form(
+        {key if type(key) in (str, int) else str(key): freeze(part, capture, depth + 1) for key, part in parts.items()}
+    )
 
 
-def _key(key: Any) -> str | int:
-    return key if type(key) in (str, int) else str(key)
+def _parts(item: Any) -> tuple[type | None, dict[Any, Any]]:
+    """The plain container that stands for an object, and its parts by key. None if it is not looked into."""
+    kind = type(item)
+    if issubclass(kind, tuple | list):
+        parts = list(tuple.__iter__(item) if issubclass(kind, tuple) else list.__iter__(item))
+        if len(parts) > LENGTH_LIMIT and type(parts[0]) in _SIMPLE:
+            return None, {}
+        names = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ())
+        if issubclass(kind, tuple) and isinstance(names, tuple) and names and len(names) == len(parts):
+            return Fields, dict(zip(names, parts))
+        return list if kind is list else tuple, dict(enumerate(parts))
+    if issubclass(kind, dict):
+        items = OrderedDict.items(item) if issubclass(kind, OrderedDict) else dict.items(item)
+        return Fields if kind is Fields or dataclasses.is_dataclass(kind) else dict, dict(items)
+    if issubclass(kind, nn.Module | type):
+        return None, {}
+    attributes = _attributes(item)
+    if issubclass(kind, UserDict) and type(attributes.get("data")) is dict:
+        return dict, dict(attributes["data"])
+    if dataclasses.is_dataclass(kind):
+        return Fields, {field.name: attributes.get(field.name) for field in dataclasses.fields(kind)}
+    wanted = (Tensor, dict) if issubclass(kind, Mapping) else Tensor  # A mapping of the user's often wraps a dict.
+    held = {name: part for name, part in attributes.items() if issubclass(type(part), wanted)}
+    return (Fields, held) if held else (None, {})
 
 
-def _fields(item: Any) -> dict[str, Any] | None:
-    if isinstance(item, tuple):
-        names = getattr(item, "_fields", None) or getattr(item, "__match_args__", None)
-        return dict(zip(names, item)) if names and len(names) == len(item) else None
-    if isinstance(item, Mapping | list):
-        return dict(item) if dataclasses.is_dataclass(type(item)) else None
-    if dataclasses.is_dataclass(type(item)):
-        return {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
-    if isinstance(item, nn.Module | type) or "__dict__" not in dir(type(item)):
-        return None
-    return {name: part for name, part in vars(item).items() if isinstance(part, Tensor)} or None
+def _attributes(item: Any) -> dict[str, Any]:
+    """What an object stores, in its `__dict__` or its slots."""
+    kind = type(item)
+    found = dict(object.__getattribute__(item, "__dict__")) if kind.__dictoffset__ else {}
+    for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # It has not been set.
+                    found[name] = slot.__get__(item)
+    return found
 
 
 def leaves(item: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -98,7 +130,7 @@ def values_in(item: Any) -> list[Value]:
 
 
 def tensors_in(item: Any) -> list[Tensor]:
-    if isinstance(item, Tensor):
+    if type(item) in _TENSORS:
         return [item]
     found: list[Tensor] = []
     freeze(item, found.append)  # type: ignore[arg-type]
@@ -107,25 +139,45 @@ def tensors_in(item: Any) -> list[Tensor]:
 
 def rebuild(item: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """A live or frozen structure with `change` applied to each tensor or Value. Unchanged parts are not copied."""
-    if isinstance(item, Tensor | Value):
-        return change(item)
-    if type(item) in _SIMPLE or depth > DEPTH_LIMIT:
+    kind = type(item)
+    if kind in _SIMPLE:
         return item
-    if isinstance(item, tuple | list):
-        parts = [rebuild(part, change, depth + 1) for part in item]
-        if all(new is old for new, old in zip(parts, item)):
-            return item
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    before = dict(item) if isinstance(item, Mapping) else _fields(item) or {}
-    changed = {key: new for key, old in before.items() if (new := rebuild(old, change, depth + 1)) is not old}
+    if issubclass(kind, Tensor | Value):
+        return change(item)
+    parts = _parts(item)[1] if depth < DEPTH_LIMIT else {}
+    rebuilt = {key: rebuild(part, change, depth + 1) for key, part in parts.items()}
+    changed = {key: new for key, new in rebuilt.items() if new is not parts[key]}
     if not changed:
         return item
-    if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
-        return before | changed
-    result = copy.copy(item)
-    for key, new in changed.items():
-        if isinstance(result, MutableMapping):
-            result[key] = new
+    if issubclass(kind, tuple):  # Torch's named results are built in C, and `tuple.__new__` refuses them.
+        return kind(rebuilt.values()) if hasattr(kind, "n_fields") else tuple.__new__(kind, rebuilt.values())
+    attributes = _attributes(item)
+    if issubclass(kind, list | dict):
+        result = _container_like(item, rebuilt)
+        # Transformers' outputs hold each item as an attribute too.
+        attributes |= {key: new for key, new in changed.items() if attributes.get(key) is parts[key]}
+    else:
+        try:
+            result = object.__new__(kind)
+        except TypeError:  # A class built in C, such as SimpleNamespace.
+            result = kind.__new__(kind)  # type: ignore[call-overload]
+        attributes |= {"data": rebuilt} if issubclass(kind, UserDict) else changed
+    for name, part in attributes.items():
+        if isinstance(slot := inspect.getattr_static(kind, name, None), MemberDescriptorType):
+            slot.__set__(result, part)
         else:
-            object.__setattr__(result, key, new)  # A dataclass may be frozen.
+            object.__getattribute__(result, "__dict__")[name] = part
+    return result
+
+
+def _container_like(item: Any, parts: dict[Any, Any]) -> Any:
+    base: Any = next(base for base in (list, OrderedDict, defaultdict, dict) if issubclass(type(item), base))
+    result = base.__new__(type(item))
+    if base is list:
+        list.extend(result, parts.values())
+        return result
+    for key, part in parts.items():
+        base.__setitem__(result, key, part)
+    if base is defaultdict:
+        result.default_factory = item.default_factory
     return result

@@ -179,6 +179,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return plain or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def needs_training_mode(node_name: str) -> bool:
+    """Whether an autograd node of this name refuses to run if its module was in eval mode."""
+    return node_name.startswith(("CudnnRnn", "MiopenRnn"))
+
+
 def launches_block(environment: Mapping[str, str]) -> bool:
     """Whether a kernel's error is raised by the op that launched it."""
     return environment.get("CUDA_LAUNCH_BLOCKING") == "1"
@@ -202,6 +207,13 @@ def any_failed() -> bool:
     return not is_capturing() and any([failure(device) for device in {*in_use(), *_failures}])
 
 
+def wait_for_errors() -> None:
+    """Raise now what a kernel that is still queued would raise later."""
+    for device in in_use():
+        with internals.Quiet(), suppress(torch.OutOfMemoryError):
+            torch.zeros(1, device=device).item()
+
+
 def require_readable(device: torch.device) -> None:
     if device in _failures and failure(device):
         raise Refusal(_failures[device])
@@ -210,13 +222,13 @@ def require_readable(device: torch.device) -> None:
 
 
 @contextmanager
-def errors_as_refusals() -> Iterator[None]:
+def errors_as_refusals(no_memory: str = "there is not enough free memory to read it") -> Iterator[None]:
     """A device that is full or has failed is no fault of tdebug's: it is a reason that a tensor cannot be read."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise Refusal("there is not enough free memory to read it") from None
+            raise Refusal(no_memory) from None
         if any_failed():
             raise Refusal(next(iter(_failures.values()))) from None
         raise
@@ -225,11 +237,7 @@ def errors_as_refusals() -> Iterator[None]:
 def read_numbers(scalars: Sequence[Tensor | float]) -> list[float]:
     """With one wait for each device, however many there are."""
     numbers: list[Any] = list(scalars)
-    places: dict[torch.device, list[int]] = {}
-    for place, scalar in enumerate(numbers):
-        if isinstance(scalar, Tensor) and not scalar.is_cpu:
-            places.setdefault(scalar.device, []).append(place)
-    for device, group in places.items():
+    for device, group in _places_by_device(numbers).items():
         require_readable(device)
         with errors_as_refusals():
             try:
@@ -240,6 +248,39 @@ def read_numbers(scalars: Sequence[Tensor | float]) -> list[float]:
         for place, number in zip(group, found):
             numbers[place] = number
     return [float(number) for number in numbers]
+
+
+def _places_by_device(scalars: Sequence[Tensor | float]) -> dict[torch.device, list[int]]:
+    places: dict[torch.device, list[int]] = {}
+    for place, scalar in enumerate(scalars):
+        if isinstance(scalar, Tensor) and not scalar.is_cpu:
+            places.setdefault(scalar.device, []).append(place)
+    return places
+
+
+class PendingNumbers:
+    """As `read_numbers`, but nothing waits for them, unless `get` is called before they have arrived."""
+
+    def __init__(self, scalars: Sequence[Tensor | float]) -> None:
+        self._numbers: list[Any] = list(scalars)
+        self._copies: list[tuple[list[int], HostCopy]] = []
+        for device, group in _places_by_device(scalars).items():
+            require_readable(device)
+            with errors_as_refusals():
+                self._copies.append((group, HostCopy(torch.stack([self._numbers[place] for place in group]))))
+
+    def has_arrived(self) -> bool:
+        return all(copy.has_arrived() for _, copy in self._copies)
+
+    def get(self) -> list[float]:
+        for group, copy in self._copies:
+            if copy.has_arrived():
+                copy.forget()
+            else:
+                copy.wait()
+            for place, number in zip(group, copy.tensor.tolist()):
+                self._numbers[place] = number
+        return [float(number) for number in self._numbers]
 
 
 class HostCopy:
@@ -294,6 +335,11 @@ class HostCopy:
     @classmethod
     def release(cls, device: torch.device) -> None:
         """Call this after waiting for a device: its copies need no holding now."""
-        for ticket, copy in list(cls._in_flight.items()):
-            if copy._device == device and cls._in_flight.pop(ticket, None) is not None:
-                HostCopy._in_flight_bytes -= copy.tensor.nbytes
+        for copy in list(cls._in_flight.values()):
+            if copy._device == device:
+                copy.forget()
+
+    def forget(self) -> None:
+        """It has arrived."""
+        if self._in_flight.pop(self._ticket, None) is not None:
+            HostCopy._in_flight_bytes -= self.tensor.nbytes

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from operator import attrgetter
 from types import FrameType
@@ -21,6 +21,7 @@ _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
 _SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # Whether `never_compile` covers what a hook calls.
 
+AccumulateGrad: Any = _C._functions.AccumulateGrad
 current_frame = sys._getframe
 optimized_execution: Callable[[bool], Any] = torch.jit.optimized_execution  # type: ignore[attr-defined]
 set_eval_frame: Callable[[Any], Any] = _frames.set_eval_frame
@@ -37,6 +38,8 @@ active_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+backward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_backward_pre_hooks")
+children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
@@ -54,7 +57,7 @@ class Quiet:
 
     __slots__ = ("_callback", "_grad_enabled", "_guards")
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> None:
         self._callback = set_eval_frame(None)
         self._grad_enabled = _C.is_grad_enabled()
         self._guards = [_C.DisableTorchFunction(), _C._DisableAutocast()]
@@ -63,7 +66,6 @@ class Quiet:
         for guard in self._guards:
             guard.__enter__()
         _C._set_grad_enabled(False)
-        return self._grad_enabled
 
     def __exit__(self, *_: object) -> None:
         _C._set_grad_enabled(self._grad_enabled)
@@ -102,11 +104,17 @@ def default_autograd() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if _has_saved_tensor_hooks():  # Checkpointing counts what is saved through its own.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        stack.enter_context(own_saved_tensors())
         stack.callback(vars(parametrize).update, _cache=parametrize._cache, _cache_enabled=parametrize._cache_enabled)
         parametrize._cache, parametrize._cache_enabled = {}, 0
         yield
+
+
+def own_saved_tensors() -> AbstractContextManager[Any]:
+    """Keep what autograd saves out of the program's hooks. Checkpointing counts what is saved through its own."""
+    if _has_saved_tensor_hooks():
+        return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    return nullcontext()
 
 
 def _has_saved_tensor_hooks() -> bool:
@@ -140,6 +148,30 @@ def never_compile(*functions: Any) -> None:
 
 def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether it is one of the copies that DataParallel makes in each call."""
+    return bool(module.__dict__.get("_is_replica"))
+
+
+def replica_key(module: nn.Module) -> int:
+    """The same for a module and its replicas, which are shallow copies."""
+    return id(module.__dict__.get("_forward_hooks"))
+
+
+def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for path, module in root.named_modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in found:
+                found[id(parameter)] = f"{path}.{name}" if path else name, parameter
+    return list(found.values())
+
+
+def dense_bytes(tensor: Tensor) -> int:
+    """0 for a sparse tensor, of which `nbytes` raises."""
+    return tensor.nbytes if tensor.layout is torch.strided else 0
 
 
 def version(tensor: Tensor) -> int:
@@ -209,6 +241,12 @@ def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
     return keywords
 
 
+def call_arguments(frame: FrameType) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """The module and its arguments, from the frame of a module call or of a hook's caller."""
+    names = frame.f_locals
+    return names["self"], names["args"], names["kwargs"]
+
+
 def is_module_call(frame: FrameType) -> bool:
     return frame.f_code is MODULE_CALL
 
@@ -243,6 +281,10 @@ def no_modes() -> Iterator[None]:
             yield
     finally:
         swap_modes(modes)
+
+
+def has_mode(mode: TorchFunctionMode) -> bool:
+    return mode in map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
 
 
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
@@ -13,7 +14,9 @@ from tdebug.tensors import devices, internals
 
 CHUNK = 1 << 18
 TRANSFER_CHUNK = 1 << 24  # Each transfer from a device waits for it.
+LAYOUT_LIMIT = 4096
 _ORDINARY = (Tensor, nn.Parameter)
+_layouts: dict[object, Layout] = {}
 
 
 @cache
@@ -31,23 +34,30 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def ordinary_layout(tensor: Tensor) -> Layout:
-    dtype = tensor.dtype
-    shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
-    return Layout(
-        shape, _name(dtype), _name(tensor.device), tensor.stride(), offset, dtype.itemsize, tensor.requires_grad
-    )
+def ordinary_layout(tensor: Tensor) -> Layout | None:
+    """None unless `is_ordinary`. Tensors that are alike share one Layout, so never change it."""
+    if type(tensor) not in _ORDINARY and not is_ordinary(tensor):
+        return None
+    if not internals.has_storage(tensor) or tensor.is_nested or internals.is_wrapped(tensor):
+        return None
+    key = tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
+    layout = _layouts.get(key)
+    if layout is None and is_ordinary(tensor):
+        if len(_layouts) > LAYOUT_LIMIT:
+            _layouts.clear()
+        shape, dtype, device, stride, offset, requires_grad = key
+        layout = Layout(tuple(shape), _name(dtype), _name(device), stride, int(offset), dtype.itemsize, requires_grad)
+        _layouts[key] = layout
+    return layout
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    if is_ordinary(tensor):
-        return ordinary_layout(tensor)
-    if (shard := internals.local_shard(tensor)) is not None:
-        layout = layout_of(shard)
-        placements = ", ".join(map(repr, getattr(tensor, "placements", ())))
-        layout.kind = f"local shard of {list(tensor.shape)}, {placements}"
-        layout.requires_grad = tensor.requires_grad
+    if layout := ordinary_layout(tensor):
         return layout
+    if (shard := internals.local_shard(tensor)) is not None:
+        placements = ", ".join(map(repr, getattr(tensor, "placements", ())))
+        kind = f"local shard of {list(tensor.shape)}, {placements}"
+        return replace(layout_of(shard), kind=kind, requires_grad=tensor.requires_grad)
     kind = _kind(tensor)
     if kind == "uninitialised":
         shape: tuple[int, ...] = ()

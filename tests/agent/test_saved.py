@@ -5,8 +5,9 @@ import runpy
 import pytest
 import torch
 
-from tdebug.agent.saved import open_saved
+from tdebug.agent.targets.saved import SavedTarget
 from tdebug.protocol.launch import Launch
+from tdebug.protocol.options import LoadOptions
 from tdebug.recording import tdb
 from tests.support import Driver, commands, replies, tdebug, write
 
@@ -45,7 +46,8 @@ def reopen(tmp_path):
     drivers = []
 
     def start(path):
-        drivers.append(Driver(Launch(kind="saved", target="run.tdb"), lambda session: open_saved(session, str(path))))
+        launch, options = Launch(kind="saved", target="run.tdb"), LoadOptions(target=str(path))
+        drivers.append(Driver(launch, SavedTarget, lambda target: target.session.stay_at(target.open(options))))
         return drivers[-1]
 
     def again(live):

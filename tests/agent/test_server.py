@@ -32,10 +32,10 @@ def test_bad_messages_and_second_clients_do_no_harm(debug):
         hello + framed(wire.Ask(1, "Resume", msgspec.Raw(b"\x01"))),
         hello + framed(random.Random(0).randbytes(999)), hello + framed(b"\x91" * 100_000),
     ]  # fmt: skip
-    idle = [run.session.program.place.connect("agent") for _ in nonsense]
+    idle = [run.session.program.folder.connect("agent") for _ in nonsense]
     for connection, data in zip(idle, nonsense):
         connection.sendall(data)
-    second = Debuggee([run.session.program.place])
+    second = Debuggee([run.session.program.folder])
     second.open()
     second.wait()
     second.resume(requests.Resume("layer"), 60)
@@ -46,7 +46,7 @@ def test_bad_messages_and_second_clients_do_no_harm(debug):
 
 
 def test_another_version_is_told_so(debug):
-    channel = wire.Channel(debug(Net(), image()).session.program.place.connect("agent"), wire.Goodbye, 1 << 20)
+    channel = wire.Channel(debug(Net(), image()).session.program.folder.connect("agent"), wire.Goodbye, 1 << 20)
     channel.send(wire.Hello(wire.VERSION + 1))
     assert "another version" in channel.receive().reason
     channel.close()
@@ -61,7 +61,7 @@ def test_the_folder_must_be_private():
 
 def test_another_user_is_refused(debug):
     require(os.geteuid() == 0, "only root can become another user")
-    place = debug(Net(), image()).session.program.place
+    place = debug(Net(), image()).session.program.folder
     stranger = f"""
 import os, socket
 connection = socket.socket(socket.AF_UNIX)

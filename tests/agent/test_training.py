@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from tdebug.agent.curves import POINT_LIMIT, Curve
-from tdebug.engine.recorder import Recorder
+from tdebug.engine.capture.recorder import Recorder
+from tdebug.training.curves import POINT_LIMIT, Curve
 from tests.engine.scenarios import SCENARIOS, Custom
 from tests.engine.test_promise import assert_same_bits, run_plain
 from tests.models import square
@@ -54,7 +54,7 @@ def finite(model):
 def test_watching_changes_no_bit(train, name):
     expected, results = run_plain(SCENARIOS[name]), []
     run = train(lambda: results.append(run_plain(SCENARIOS[name])), pause=False)
-    assert run.debuggee.status.stop.reason == "exit" and not run.troubles
+    assert run.debuggee.status.stop.reason == "exit" and not run.internal_errors
     assert_same_bits(results[0], expected)
 
 
@@ -295,5 +295,5 @@ def test_training_goes_on_when_a_hook_of_ours_fails(train, monkeypatch, broken):
     expected, results = run_plain(make), []
     monkeypatch.setattr(Recorder, broken, lambda *arguments: 1 / 0)
     run = train(lambda: results.extend(run_plain(make) for _ in range(2)), pause=False, record=True)
-    assert run.troubles and run.debuggee.status.stop.reason == "exit"
+    assert run.internal_errors and run.debuggee.status.stop.reason == "exit"
     assert_same_bits(results[1], expected)

@@ -1,12 +1,16 @@
 import copy
+import math
 import sys
+import tempfile
 
 import pytest
 import torch
 
-from tdebug.agent import embedded, opened
+from tdebug.agent.targets import embedded
+from tdebug.agent.targets.model import run_model
 from tdebug.compare import Difference
 from tdebug.protocol.launch import Launch
+from tdebug.recording import tdb
 from tdebug.tensors.internals import Quiet
 
 
@@ -18,12 +22,16 @@ def _record(model, *args, dtype=None, autocast=None, loss_fn=None, memory=None):
     ]
     loaded = embedded.as_loaded(model, args, {}, loss_fn, sys._getframe(1))
     loaded.autocast = autocast
-    with embedded.visiting(Launch(kind="model", target="test", catch=False, memory=memory)) as session:
-        session.controller.pause = lambda hit: None
+    with embedded.visiting(
+        Launch(kind="model", target="test", catch=False, memory=memory), embedded.Unattended
+    ) as target:
+        session = target.session
         torch.manual_seed(1)
-        opened.run_model(session, loaded)
+        run_model(session, loaded)
         assert session.recording.failure is None, session.recording.failure.traceback
-        return session.recording
+        with tempfile.TemporaryFile() as file, Quiet():  # As `diff` does, while `.grad` still holds the gradients.
+            tdb.write(file, tdb.Saved(session.recording), math.inf)
+            return tdb.read(file, "the recording", 1 << 28).recording
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tdebug.compare import align
 from tdebug.protocol.options import Refusal
-from tdebug.recording.log import Call, ModuleInfo, Recording
+from tdebug.recording.log import ModuleInfo, Recording
 from tests.compare.nets import Apply, Original, Port, first, tokens
 
 
@@ -112,8 +112,7 @@ def flat(kinds):
     recording = Recording(0)
     for number, kind in enumerate(kinds):
         info = ModuleInfo(path=str(number), root="Net", classes=(kind,))
-        place = {"parent": None, "depth": 0, "step": 0, "file": None, "line": None}
-        recording.add(Call(id=number, kind="module", name=info.path, module=info, **place))
+        recording.begin("module", info.path, info, None, 0, None, None)
     return recording
 
 

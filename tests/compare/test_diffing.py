@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tdebug.agent import embedded, side
+from tdebug.agent.targets import embedded
+from tdebug.agent.targets.diff import worker
 from tdebug.compare import Difference
 from tdebug.loading import forget_user_modules
 from tdebug.protocol.launch import DiffOptions, Launch
@@ -51,9 +52,11 @@ def diff(tmp_path, monkeypatch):
         launch = Launch(kind="diff", target=a.target, options=a, diff=DiffOptions(other=b, **options), catch=False)
         runs = []
         for name, own in (("A", a), ("B", b)):
-            with embedded.visiting(launch) as session, tempfile.TemporaryFile() as file:
+            with embedded.visiting(launch, embedded.Unattended) as target, tempfile.TemporaryFile() as file:
                 lead = runs[0] if runs else None
-                notes = side.record(session, side.Job(name, own, launch, "", None), lead, file, lambda text: None)
+                notes = worker.record(
+                    target.session, worker.Job(name, own, launch, "", None), lead, file, lambda text: None
+                )
                 runs.append(tdb.read(file, name, 1 << 20))
             forget_user_modules()
         return Difference(runs[0].recording, runs[1].recording, launch.diff.renames, notes=notes).comparison

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tdebug.engine.stepping import matches
 from tdebug.recording.log import ModuleInfo
+from tdebug.recording.patterns import matches
 from tests.models import Net, image
 
 

@@ -1,4 +1,7 @@
-"""Wrote version_1.tdb, which stands for the files that users have: never write it again. Add one for a new version."""
+"""Wrote version_1.tdb, which stands for the files that users have: never write it again.
+
+It runs only at the first release. Add a script like it for a new version of the format.
+"""
 
 import linecache
 import sys

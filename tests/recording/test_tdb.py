@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from tdebug.engine.tracker import Tracker
+from tdebug.engine.capture.tracker import Tracker
 from tdebug.protocol import tensors, views
 from tdebug.protocol.options import Refusal
 from tdebug.recording import log, tdb
@@ -27,8 +27,7 @@ def holding(*args, budget=1 << 30):
     recording = log.Recording(budget)
     tracker = Tracker(recording.store, watching=False)
     frozen = freeze(args, lambda tensor: tracker.capture(tensor, None))
-    place = {"module": None, "parent": None, "depth": 0, "step": 0, "file": None, "line": None}
-    recording.add(log.Call(id=0, kind="op", name="f", args=frozen, **place))
+    recording.begin("op", "f", None, None, 0, None, None).args = frozen
     return recording
 
 
@@ -55,7 +54,8 @@ def test_a_version_1_file_opens():
     assert gradient_of(recording, scale.state["weight"]).read().tolist() == [3, 0, 7]
     assert recording.passes[0].loss.summary().mean == 24
     assert recording.source(scale.file, scale.line) == "y = self.scale(x)"
-    assert (saved.findings[0].line, saved.event.phase, saved.scene.model) == (19, "done", "Net  train  cpu  float32")
+    assert saved.diagnosis.findings[0].line == 19
+    assert (saved.event.phase, saved.scene.model) == ("done", "Net  train  cpu  float32")
     assert set(recording.sources) == {"net.py"}
 
 

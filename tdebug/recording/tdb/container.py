@@ -9,42 +9,20 @@ import os
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from tdebug import __version__
 from tdebug.protocol.options import Refusal
 from tdebug.recording.tdb.schema import Block
+from tdebug.version import __version__
 
 FORMAT = "tdebug-recording"
 VERSION = 1
 HEADER_BYTES = 504  # With its length, the data starts at 512.
 HEADER_LIMIT = 100_000_000  # Safetensors' own.
 PIECE_BYTES = 1 << 24
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once all of it is on the disk."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise Refusal(f"cannot write {path}: it is not a plain file")
-    scratch = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.part")
-    try:
-        with scratch.open("xb") as file:
-            if path.exists():
-                scratch.chmod(path.stat().st_mode & 0o777)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 class Writer:
@@ -56,14 +34,13 @@ class Writer:
 
     def add(self, storage: torch.UntypedStorage) -> int:
         """Write a storage from any device, a piece at a time, and return the number of its block."""
-        checksum = 0
+        checksum, start = 0, self._size
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         for piece in whole.split(PIECE_BYTES) if whole.numel() > PIECE_BYTES else [whole]:
             data = piece.to("cpu", copy=True).numpy().data  # NumPy would pin the size of the user's own storage.
             checksum = zlib.crc32(data, checksum)
-            self._file.write(data)
-        self.blocks.append(Block(self._size, whole.numel(), checksum))
-        self._size += whole.numel()
+            self._size += self._file.write(data)  # Piece by piece, as a device may fail part of the way through.
+        self.blocks.append(Block(start, whole.numel(), checksum))
         return len(self.blocks) - 1
 
     def finish(self, index: bytes) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout, Stats
-from tdebug.protocol.views import Finding
+from tdebug.protocol.views import Diagnosis, Finding, SkippedCheck
 from tdebug.recording import log
 from tdebug.recording.tdb import schema
 from tdebug.recording.tdb.container import Reader
@@ -53,9 +53,11 @@ def _saved(index: schema.Index, reader: Reader) -> Saved:
         recording.calls[call.id] = recast(log.Call, call, module=module, **nested)
     recording.nodes = {row.id: _node(row, values) for row in index.nodes}
     recording.events = [recast(log.Event, row) for row in index.events]
-    for this in index.passes:
-        seeds = [(edge, values[seed]) for edge, seed in this.seeds]
-        recording.passes.append(recast(log.Pass, this, seeds=seeds, loss=_optional(this.loss, values)))
+    for backward_pass in index.passes:
+        seeds = [(edge, values[seed]) for edge, seed in backward_pass.seeds]
+        recording.passes.append(
+            recast(log.Pass, backward_pass, seeds=seeds, loss=_optional(backward_pass.loss, values))
+        )
     for model in index.models:
         parameters = {name: values[number] for name, number in model.parameters.items()}
         recording.models.append(
@@ -66,13 +68,20 @@ def _saved(index: schema.Index, reader: Reader) -> Saved:
     recording.failure = recast(log.Failure, index.failure) if index.failure else None
     recording.top_level, recording.dropped, recording.guessed_inputs = index.top, index.dropped, index.guessed_inputs
     recording.loss, recording.next_call = _optional(index.loss, values), max(recording.calls, default=-1) + 1
-    recording.findings = msgspec.convert(index.findings, list[Finding] | None, from_attributes=True)
     _check_calls(recording)
+    for each in recording.calls.values():  # The first release had these notes in place of the fields.
+        each.scales_loss |= each.notes == ("scales the loss",)
+        each.incomplete |= any(note.startswith(("only watched", "recording began part")) for note in each.notes)
+    findings = msgspec.convert(index.findings, list[Finding] | None, from_attributes=True)
+    skipped = [SkippedCheck(kind, reason) for kind, reason in index.skipped]
     saved = Saved(
-        recording, index.scene, recast(log.Event, index.event) if index.event else None,
-        msgspec.convert(index.fault, Finding | None, from_attributes=True), recording.findings,
+        recording,
+        index.scene,
+        recast(log.Event, index.event) if index.event else None,
+        msgspec.convert(index.fault, Finding | None, from_attributes=True),
+        None if findings is None else Diagnosis(findings, index.checked, skipped),
         {name: values[number] for name, number in index.extras.items()},
-    )  # fmt: skip
+    )
     # With an entry for every file, none is looked for on this machine.
     recording.sources = {file: [] for file in saved.files()} | index.sources
     return saved
@@ -109,13 +118,7 @@ def _node(row: schema.Node, values: list[Value]) -> log.Node:
 
 def _value(row: schema.Value, blocks: list[schema.Block], reader: Reader) -> Value:
     value = Value(recast(Layout, row.layout), row.storage, row.producer)
-    value.edge, value.name, value.note, value.hooked, value.extremes = (
-        row.edge,
-        row.name,
-        row.note,
-        row.hooked,
-        row.ends,
-    )
+    value.edge, value.name, value.hooked, value.extremes = row.edge, row.name, row.hooked, row.ends
     value.stats = recast(Stats, row.stats) if row.stats else None
     if row.view is None:
         value.source = gone(row.missing or "it is not in the file")

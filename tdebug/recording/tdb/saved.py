@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from tdebug.protocol.views import Finding
+from tdebug.protocol.views import Diagnosis, Finding
 from tdebug.recording.log import Event, Recording
 from tdebug.recording.tdb.schema import Scene
 from tdebug.recording.values import Value
@@ -19,19 +19,19 @@ class Saved:
     scene: Scene = field(default_factory=Scene)
     event: Event | None = None  # The stop, and its finding.
     fault: Finding | None = None
-    findings: list[Finding] | None = None  # None if the run was not diagnosed.
+    diagnosis: Diagnosis | None = None  # None if the run was not diagnosed.
     extras: dict[str, Value] = field(default_factory=dict)  # Tensors of no call, such as the generators' states.
 
     def files(self) -> set[str]:
         """Every source file that anything points at."""
         recording = self.recording
-        findings = [*(self.findings or []), *filter(None, [self.fault])]
+        findings = [*(self.diagnosis.findings if self.diagnosis else []), *filter(None, [self.fault])]
         for finding in findings:
             findings += finding.consequences
         files = {call.file for call in recording.calls.values()}
         files |= {call.module.file for call in recording.calls.values() if call.module}
         files |= {module.file for model in recording.models for module in model.modules}
-        files |= {finding.file for finding in findings} | {this.file for this in recording.passes}
+        files |= {finding.file for finding in findings} | {backward_pass.file for backward_pass in recording.passes}
         files.add(recording.failure.file if recording.failure else None)
         files.add(self.scene.line[0] if self.scene.line else None)
         return set(filter(None, files))

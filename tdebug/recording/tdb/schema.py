@@ -110,6 +110,7 @@ class Call(Struct, omit_defaults=True, gc=False):
     repeat: int | None = None
     notes: tuple[str, ...] = ()
     scales_loss: bool = False
+    incomplete: bool = False
 
 
 class Projection(Struct, array_like=True, gc=False):
@@ -142,6 +143,7 @@ class Pass(Struct):
     done: bool
     file: str | None
     line: int | None
+    step: int | None = None
 
 
 class Event(Struct, array_like=True, gc=False):
@@ -189,6 +191,9 @@ class Finding(Struct):
     consequences: "list[Finding]"
 
 
+MODEL_SEPARATOR = "  "  # Between the name, mode, device and dtype in `Scene.model`.
+
+
 class Scene(Struct, kw_only=True):
     """Where the program stood, and what the screen said about it."""
 
@@ -227,3 +232,5 @@ class Index(Struct, kw_only=True):
     event: Event | None
     fault: Finding | None
     extras: dict[str, int]
+    checked: list[str] = []  # The kinds of finding that were looked for.
+    skipped: list[tuple[str, str]] = []  # Those that were not, each with the reason.

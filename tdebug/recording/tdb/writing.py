@@ -15,6 +15,7 @@ from tdebug.recording.tdb.container import Writer
 from tdebug.recording.tdb.nesting import pack
 from tdebug.recording.tdb.saved import Saved, recast
 from tdebug.recording.values import Value
+from tdebug.tensors import devices
 from tdebug.tensors.layout import elements, is_ordinary
 
 LEFT_OUT = "this parameter was left out of the file to stay within --memory; its statistics remain"
@@ -67,11 +68,20 @@ def _projection(cut: log.Projection | None) -> schema.Projection | None:
 
 
 def _row(value: Value, view: schema.View | None, missing: str) -> schema.Value:
+    stats = value.summary() if value.pending_stats else value.stats
+    ends = value.range() if value.extremes else None
     return schema.Value(
-        recast(schema.Layout, value.layout), value.storage, value.producer, value.edge, value.name, value.note,
-        value.hooked, recast(schema.Stats, value.stats) if value.stats else None,
-        (float(value.extremes[0]), float(value.extremes[1])) if value.extremes else None, view, missing,
-    )  # fmt: skip
+        layout=recast(schema.Layout, value.layout),
+        storage=value.storage,
+        producer=value.producer,
+        edge=value.edge,
+        name=value.name,
+        hooked=value.hooked,
+        stats=recast(schema.Stats, stats) if stats else None,
+        ends=(ends[0], ends[1]) if ends else None,
+        view=view,
+        missing=missing,
+    )
 
 
 def _encoded(row: Any) -> Any:
@@ -100,7 +110,8 @@ class _Elements:
 
     def row(self, value: Value) -> schema.Value:
         try:
-            view = self._view(value, self._tensor(value))
+            with devices.errors_as_refusals():
+                view = self._view(value, self._tensor(value))
         except Refusal as refusal:
             self.written.lost += 1
             return _row(value, None, str(refusal))
@@ -115,7 +126,7 @@ class _Elements:
         tensor = self._rescued[value.id] if value.id in self._rescued else value.tensor()
         if value.layout.kind:
             value.summary()  # Its note says how the elements that are stored relate to the tensor.
-        if not is_ordinary(tensor) or not tensor.untyped_storage().nbytes():
+        if not (is_ordinary(tensor) and tensor.is_cpu and tensor.untyped_storage().nbytes()):
             tensor = elements(tensor)[0]
         return tensor.detach().resolve_conj().resolve_neg()
 
@@ -128,7 +139,7 @@ class _Elements:
                     return None
                 self._room -= tensor.nbytes
             if value.copy is None and storage.nbytes() > 2 * tensor.nbytes:  # As a batch cut from a whole data set.
-                tensor = tensor.clone()
+                tensor = tensor.to("cpu", copy=True)
                 storage = tensor.untyped_storage()
             known = self._blocks[id(storage)] = weakref.ref(storage), self._writer.add(storage)
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -167,9 +178,9 @@ class _Tables:
         }
         return recast(schema.Node, node, uses=uses, leaf=self._optional(node.leaf), flows=flows)
 
-    def _pass(self, this: log.Pass) -> schema.Pass:
-        seeds = [(edge, self._value(seed)) for edge, seed in this.seeds]
-        return recast(schema.Pass, this, seeds=seeds, loss=self._optional(this.loss))
+    def _pass(self, backward_pass: log.Pass) -> schema.Pass:
+        seeds = [(edge, self._value(seed)) for edge, seed in backward_pass.seeds]
+        return recast(schema.Pass, backward_pass, seeds=seeds, loss=self._optional(backward_pass.loss))
 
     def _model(self, model: log.Model) -> schema.Model:
         parameters = {name: self._value(value) for name, value in model.parameters.items()}
@@ -177,20 +188,32 @@ class _Tables:
 
     def index(self, saved: Saved) -> schema.Index:
         """All but the values and their blocks."""
-        recording = saved.recording
+        recording, diagnosis = saved.recording, saved.diagnosis
         calls = [_encoded(self._call(call)) for call in recording.calls.values()]
         models = list(map(self._model, recording.models))
         return schema.Index(
-            blocks=[], values=[], sums=[], calls=calls, models=models, top=recording.top_level,
+            blocks=[],
+            values=[],
+            sums=[],
+            calls=calls,
+            models=models,
+            top=recording.top_level,
             modules=[recast(schema.Module, module) for _, module in self._modules.values()],
             nodes=[_encoded(self._node(node)) for node in recording.nodes.values()],
             events=[_encoded(recast(schema.Event, event)) for event in recording.events],
             passes=list(map(self._pass, recording.passes)),
             failure=recast(schema.Failure, recording.failure) if recording.failure else None,
-            guessed_inputs=recording.guessed_inputs, loss=self._optional(recording.loss), dropped=recording.dropped,
+            guessed_inputs=recording.guessed_inputs,
+            loss=self._optional(recording.loss),
+            dropped=recording.dropped,
             sources={file: recording.source_lines(file) for file in sorted(saved.files())},
-            findings=msgspec.convert(saved.findings, list[schema.Finding] | None, from_attributes=True),
-            scene=saved.scene, event=recast(schema.Event, saved.event) if saved.event else None,
+            findings=msgspec.convert(
+                diagnosis and diagnosis.findings, list[schema.Finding] | None, from_attributes=True
+            ),
+            checked=diagnosis.checked if diagnosis else [],
+            skipped=[(check.kind, check.reason) for check in diagnosis.skipped] if diagnosis else [],
+            scene=saved.scene,
+            event=recast(schema.Event, saved.event) if saved.event else None,
             fault=msgspec.convert(saved.fault, schema.Finding | None, from_attributes=True),
             extras={name: self._value(value) for name, value in saved.extras.items()},
-        )  # fmt: skip
+        )

@@ -1,0 +1,177 @@
+"""The debugger's own names in an expression, and what they stand for at a place."""
+
+import sys
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdebug.agent.evaluate.tensors import TensorProvider
+from tdebug.agent.run import Run
+from tdebug.agent.views.tensors import named_gradients
+from tdebug.engine.control.controller import LossPending
+from tdebug.engine.state import ActiveCall
+from tdebug.recording.gradients import gradient_of
+from tdebug.recording.log import Call
+from tdebug.recording.structure import rebuild, tensors_in
+from tdebug.recording.values import Value
+
+_OF_A_CALL = ("module", "name", "args", "kwargs", "x", "out", "grad_out", "grad_in")
+NAMES = (*_OF_A_CALL, "model", "loss", "step", "torch", "frame", "grad")
+
+
+class Absent(Exception):
+    """One of our names has no value here. The message says why."""
+
+
+@dataclass
+class Place:
+    """Where an expression is evaluated."""
+
+    call: Call | None
+    active: ActiveCall | None  # If the call still has the program's own objects.
+    frame: FrameType | None
+    returned: bool
+    step: int
+    autocast: dict[str, torch.dtype]
+    is_condition: bool = False
+
+    @classmethod
+    def of(cls, run: Run, call: Call | None) -> "Place":
+        live = run.live
+        actives = [live.active, *live.stack, run.opened.root if run.opened else None]
+        active = next((each for each in actives if each and each.call is call), None)
+        frame = live.frame or (live.active.frame if live.active else None)
+        is_live = not run.controller.in_history and (call is None or bool(live.event and live.event.call == call.id))
+        if run.controller.in_history:
+            frame = active.frame if active else None
+        elif call and not is_live:  # An outer call's frame is further up.
+            outer = frame
+            while outer and (outer.f_code.co_filename, outer.f_lineno) != (call.file, call.line):
+                outer = outer.f_back
+            frame = outer or (active.frame if active else live.frame)
+        returned = call is not None and run.has_returned(call) and not call.error
+        step = run.engine.loop.step if is_live or call is None else call.step
+        in_progress = call is None or (is_live and live.event is not None and live.event.phase == "forward")
+        autocast = live.autocast if in_progress and not run.recording.failure else _autocast_of(run, call)
+        return cls(call, active, frame, returned, step, autocast)
+
+    def variables(self, run: Run) -> dict[str, Any]:
+        """The user's own."""
+        if self.frame is not None:
+            return {**self.frame.f_globals, **self.frame.f_locals}
+        return run.opened.namespace if run.opened else {} if run.saved else vars(sys.modules["__main__"])
+
+
+def _autocast_of(run: Run, call: Call | None) -> dict[str, torch.dtype]:
+    """The state in which the call's root began."""
+    stack = {outer.id for outer in run.recording.stack(call)}
+    return next((each.autocast for each in run.engine.snapshots if stack & {each.call.id, each.call.repeat}), {})
+
+
+class FrameNames:
+    def __init__(self, names: dict[str, Any]) -> None:
+        vars(self).update(names)
+
+    def __repr__(self) -> str:
+        return f"<the user's variables: {', '.join(name for name in vars(self) if not name.startswith('__'))}>"
+
+
+class Names:
+    """For one evaluation. Where a value is not quite what the name suggests, it adds to `notes`."""
+
+    def __init__(self, run: Run, tensors: TensorProvider, place: Place, notes: list[str]) -> None:
+        self._run, self._tensors, self._place, self._notes = run, tensors, place, notes
+
+    def value(self, name: str) -> Any:
+        """Raises Absent."""
+        run, place = self._run, self._place
+        if name in _OF_A_CALL:
+            if place.call is None:
+                raise Absent("no module or op has been called yet")
+            return self._of_call(name, place.call)
+        if name == "model":
+            return self._live_module(name, run.model)
+        if name == "frame":
+            return self._present(None if run.saved else FrameNames(place.variables(run)))
+        return self._loss() if name == "loss" else {"torch": torch, "grad": self._gradient, "step": place.step}[name]
+
+    def _of_call(self, name: str, call: Call) -> Any:
+        recording, active, tensor_of = self._run.recording, self._place.active, self._tensors.tensor_of
+        if name == "name":
+            return call.path
+        if name == "module":
+            recorded = self._run.engine.recorder.callable_of(recording.module_call(call))
+            return self._live_module(name, active.module if active and active.module is not None else recorded)
+        if name in ("grad_out", "grad_in"):
+            found = named_gradients(recording, call, name)
+            return tensor_of(found[0][1]) if found else None
+        if name == "out":
+            if not self._place.returned:
+                raise Absent(f"{call.title} has not returned")
+            return self._as_recorded(active.output, call.outputs()) if active else rebuild(call.result, tensor_of)
+        if active:
+            args, kwargs = self._as_recorded((active.args, active.kwargs), call.inputs())
+        else:
+            args, kwargs = rebuild((call.args, call.kwargs or {}), tensor_of)
+        if name != "x":
+            return args if name == "args" else kwargs
+        if not (tensors := tensors_in((args, kwargs))):
+            raise Absent(f"{call.title} has no tensor input")
+        return tensors[0]
+
+    def _as_recorded(self, objects: Any, recorded: list[Value]) -> Any:
+        """The program's own objects, but with a recorded copy of any tensor that has been overwritten."""
+        tensors = tensors_in(objects)
+        then = {id(tensor): value for tensor, value in zip(tensors, recorded)} if len(tensors) == len(recorded) else {}
+        current = self._run.engine.recorder.tracker.current
+
+        def choose(tensor: Tensor) -> Tensor:
+            value = then.get(id(tensor))
+            return tensor if value is None or current(tensor) is value else self._tensors.tensor_of(value)
+
+        return rebuild(objects, choose)
+
+    def _present(self, thing: Any) -> Any:
+        if thing is None:
+            raise Absent(
+                "it needs a live program, and this is a recording" if self._run.saved else "there is none here"
+            )
+        return thing
+
+    def _live_module(self, name: str, module: Any) -> Any:
+        engine, call = self._run.engine, self._place.call
+        if module is not None and call is not None and call.done and call.id < engine.last_update:
+            self._notes.append(
+                f"{name} has its weights of now (step {engine.loop.step}), not those that this call used "
+                f"in step {call.step}"
+            )
+        return self._present(module)
+
+    def _loss(self) -> Any:
+        run, place = self._run, self._place
+        if run.opened and run.opened.loss:
+            return run.opened.loss()
+        if run.saved and "loss" in run.saved.extras:
+            return self._tensors.tensor_of(run.saved.extras["loss"])
+        passes = [each for each in run.recording.passes if each.loss and not each.adhoc]
+        own = [each for each in passes if run.recording.step_of(each) == place.step]
+        if own:
+            return self._tensors.tensor_of(own[-1].loss)
+        # Inside a module, a variable of that name is of this step. Anywhere else, it may be the last step's.
+        has_own = place.frame and place.call and place.call.parent is not None and "loss" in place.frame.f_locals
+        if place.is_condition and not has_own and not run.recording.has_pass_in(place.step):
+            raise LossPending("this step has no loss yet")
+        if passes and not place.is_condition:
+            step = run.recording.step_of(passes[-1])
+            self._notes.append(f"loss is that of step {step}; step {place.step} has none")
+            return self._tensors.tensor_of(passes[-1].loss)
+        if not has_own and "loss" in place.variables(run):
+            self._notes.append(f"loss is your own variable, and may be from before step {place.step}")
+        raise Absent("it is computed when backward begins")
+
+    def _gradient(self, tensor: Tensor) -> Tensor | None:
+        gradient = gradient_of(self._run.recording, self._tensors.value_of(tensor))
+        return self._tensors.tensor_of(gradient) if gradient else None

@@ -1,0 +1,162 @@
+"""Evaluates an expression, leaving no mark on the run."""
+
+import builtins
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
+from typing import Any, Literal
+
+import torch
+
+from tdebug.agent.evaluate.interruption import Interruption
+from tdebug.agent.evaluate.names import NAMES, Absent, Names, Place
+from tdebug.agent.evaluate.results import describe_result
+from tdebug.agent.evaluate.tensors import TensorProvider
+from tdebug.agent.run import Run
+from tdebug.agent.views.tensors import tensor_info
+from tdebug.engine.capture.state_guard import ModuleStateGuard
+from tdebug.engine.state import ActiveCall
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.views import Evaluation
+from tdebug.recording.gradients import gradient_of, node_of
+from tdebug.recording.log import Call, Event
+from tdebug.recording.structure import rebuild, tensors_in
+from tdebug.recording.values import Value
+from tdebug.tensors import devices
+
+_NOTHING = object()
+
+
+@lru_cache(256)
+def _compile(source: str) -> tuple[CodeType, frozenset[str], bool]:
+    try:
+        code, is_expression = compile(source, "<console>", "eval"), True
+    except SyntaxError:
+        code, is_expression = compile(source, "<console>", "exec"), False
+    parts, names = [code], set[str]()
+    for part in parts:
+        names.update(part.co_names)
+        parts += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
+    return code, frozenset(names), is_expression
+
+
+class Scope:
+    def __init__(self, run: Run, variables: dict[str, Any], displayed: list[str]) -> None:
+        self._run = run
+        self.variables = variables  # Those that the user has assigned at the prompt.
+        self.displayed = displayed  # The expressions to show at each stop.
+        self.notes: list[str] = []  # About the latest evaluation.
+        self.interruption = Interruption()
+        self.tensors = TensorProvider(run)
+        self._awaited: list[tuple[str, Value]] = []  # Gradients to show when they arrive.
+
+    def holds(self, condition: str, event: Event, call: Call, active: ActiveCall | None) -> bool:
+        returned = (event.phase, event.when) != ("forward", "before")
+        step = call.step if self._run.controller.in_history else self._run.engine.loop.step
+        frame = active.frame if active else None
+        place = Place(call, active, frame, returned, step, devices.autocast_state(), is_condition=True)
+        return bool(self.evaluate(condition, place, bool))
+
+    def evaluate(
+        self,
+        source: str,
+        place: Place,
+        then: Callable[[Any], Any] = lambda result: result,
+        graph: Literal["live", "stand-ins"] | None = None,
+    ) -> Any:
+        """`then` runs under the same protection, as a `repr` or `bool` is the user's code too.
+
+        With `graph` the result is differentiable: in the run's own graph, or in leaves that stand for its tensors.
+        """
+        self.notes = []
+        absent: dict[str, str] = {}
+        try:
+            with self._run.engine.isolated(guard=ModuleStateGuard()), self.interruption.allowed():
+                code, names, is_expression = _compile(source.strip())
+                namespace = self._bind(names, place, absent)
+                for name in names & set(namespace) if graph == "stand-ins" else ():
+                    namespace[name] = rebuild(namespace[name], self.tensors.stand_in)
+                before = dict(namespace)
+                with torch.set_grad_enabled(graph is not None), devices.autocast(place.autocast):
+                    result = eval(code, namespace)
+                self._keep_assignments(names, before, namespace)
+                return then(result) if is_expression else _NOTHING
+        except Refusal:
+            raise
+        except KeyboardInterrupt:
+            raise Refusal("KeyboardInterrupt: the evaluation was interrupted") from None
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's expression may raise anything.
+            why = absent.get(getattr(error, "name", None) or "") if isinstance(error, NameError) else None
+            raise Refusal(f"{type(error).__name__}: {error}" + (f": {why}" if why else "")) from None
+
+    def _bind(self, names: frozenset[str], place: Place, absent: dict[str, str]) -> dict[str, Any]:
+        users, ours = place.variables(self._run) | self.variables, Names(self._run, self.tensors, place, self.notes)
+        namespace = {"__builtins__": builtins} | {name: users[name] for name in names if name in users}
+        for name in sorted(names.intersection(NAMES)):
+            try:
+                namespace[name] = ours.value(name)
+            except Absent as why:
+                absent[name] = str(why)
+                continue
+            own = place.frame.f_locals.get(name, namespace[name]) if place.frame else namespace[name]
+            if own is not namespace[name] and name not in ("frame", "torch", "args", "kwargs"):
+                self.notes.append(f"{name} is the debugger's; your own variable is frame.{name}")
+        return namespace
+
+    def _keep_assignments(self, names: frozenset[str], before: dict[str, Any], after: dict[str, Any]) -> None:
+        for name in names:
+            if name in after and after[name] is not before.get(name, before):
+                self.variables[name] = after[name]
+                if name in NAMES:
+                    self.notes.append(f"{name} is one of the debugger's names; to change the run, use set")
+            elif name in before and name not in after:
+                self.variables.pop(name, None)
+
+    def describe(self, source: str, result: Any) -> Evaluation:
+        return describe_result(self._run, self.tensors, source, result)
+
+    def shown(self, source: str, place: Place) -> Evaluation:
+        shown = self.evaluate(source, place, lambda result: self.describe(source, result))
+        result: Evaluation = Evaluation(expression=source) if shown is _NOTHING else shown
+        result.notes = self.notes
+        return result
+
+    def tensor_value(self, source: str, place: Place) -> Value:
+        result = self.evaluate(source, place)
+        tensors = tensors_in(result)
+        if not tensors:
+            lacking = "there is no such gradient yet" if result is None and "grad" in source else "it is not a tensor"
+            raise Refusal(f"{source} is {'None' if result is None else type(result).__name__}: {lacking}")
+        if tensors[0] is not result:
+            self.notes.append(f"{source} is a {type(result).__name__}; this is its first tensor")
+        return self.tensors.value_of(tensors[0])
+
+    def displays(self, place: Place | None = None) -> list[Evaluation]:
+        shown, recording = [], self._run.recording
+        for source in self.displayed:
+            try:
+                shown.append(self.shown(source, place or Place.of(self._run, self._run.current_call())))
+            except Refusal as refusal:
+                shown.append(Evaluation(expression=source, error=str(refusal)))
+        for source, value in list(self._awaited):
+            node = node_of(recording, value)
+            whole = node is not None and (node.flows or any(latest.done for latest in recording.passes[-1:]))
+            if whole and (gradient := gradient_of(recording, value)):
+                self._awaited.remove((source, value))
+                shown.append(self.describe(f"grad {source}", self.tensors.tensor_of(gradient)))
+        return shown
+
+    def gradient(self, source: str, place: Place) -> Evaluation:
+        run, value, label = self._run, self.tensor_value(source, place), f"grad {source}"
+        if value.edge is None:
+            if value.layout.requires_grad or value.storage == 0:
+                raise Refusal(f"{source} is not a tensor of the run; for part of one, try print grad(out)[0]")
+            raise Refusal(f"{source} does not require grad")
+        if gradient := gradient_of(run.recording, value):
+            if gradient.missing():
+                return Evaluation(expression=label, tensor=tensor_info(run, gradient, source, "grad"))
+            return self.describe(label, self.tensors.tensor_of(gradient))
+        if run.recording.adhoc_pass or (run.live.event and run.live.event.phase == "done"):
+            return Evaluation(expression=label, text="None (no gradient reached it)", plain=True)
+        self._awaited.append((source, value))
+        return Evaluation(expression=label, text="not there yet; it will be shown when it arrives")

@@ -1,0 +1,1 @@
+"""The life of the process. Nothing here imports torch."""

@@ -1,0 +1,128 @@
+"""One run of the user's code: its engine and observers, and where the user stands. A restart makes another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tdebug.compare import Difference
+from tdebug.diagnosis import diagnose
+from tdebug.engine.control.controller import Controller, StopPoint
+from tdebug.engine.engine import Engine, Host, Settings
+from tdebug.engine.hooks.install import Hooks
+from tdebug.engine.replay.rerun import Rerun
+from tdebug.engine.state import ActiveCall
+from tdebug.protocol.launch import Launch
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.tensors import TensorInfo
+from tdebug.protocol.views import Diagnosis, Finding
+from tdebug.recording import tdb
+from tdebug.recording.log import Call, Recording
+from tdebug.recording.values import Value
+from tdebug.training.curves import Curves
+from tdebug.training.monitor import NonfiniteMonitor
+from tdebug.training.readings import Readings
+
+_RUNNING = StopPoint("step", None)
+
+
+@dataclass
+class OpenedModel:
+    """What is known when tdebug itself calls the model."""
+
+    model: nn.Module
+    namespace: dict[str, Any]
+    root: ActiveCall | None = None  # Once it has returned.
+    loss: Callable[[], Any] | None = None
+
+
+class Handles:
+    """The values that the front end has been told of at this stop."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Value, TensorInfo]] = {}
+
+    def add(self, value: Value, info: TensorInfo) -> None:
+        self._known[value.id] = value, info
+
+    def __getitem__(self, handle: int) -> tuple[Value, TensorInfo]:
+        if handle not in self._known:
+            raise Refusal("that tensor belongs to an earlier stop")
+        return self._known[handle]
+
+
+class Run:
+    def __init__(
+        self, launch: Launch, settings: Settings, controller: Controller, host: Host, main_thread: int | None = None
+    ) -> None:
+        self.launch, self.controller = launch, controller
+        engine = self.engine = Engine(settings, controller, host, main_thread)
+        self.hooks = Hooks(engine)
+        self.readings = Readings(engine)
+        self.curves, self.monitor = Curves(engine, self.readings), NonfiniteMonitor(engine, self.readings, launch)
+        engine.observers += [self.curves, self.monitor, self.readings]
+        self.opened: OpenedModel | None = None
+        self.saved: tdb.Saved | None = None  # Set if no program is running, and this stands in for one.
+        self.difference: Difference | None = None
+        self.revision = 0  # Goes up when a request changes what the panes show.
+        self.stop_at(_RUNNING)
+
+    @property
+    def recording(self) -> Recording:
+        return self.engine.recording
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self.opened.model if self.opened else self.engine.model()
+
+    def stop_at(self, stop: StopPoint) -> None:
+        self.live = stop  # Where the program is.
+        self.diagnosed: Diagnosis | None = None
+        self.stand_at(stop)
+
+    def stand_at(self, stop: StopPoint) -> None:
+        self.here = stop  # Where the user is, which may be in the past.
+        self.handles = Handles()
+        self.cache: dict[Any, Any] = {}  # For views that are slow to work out.
+
+    def resume(self) -> None:
+        self.stop_at(_RUNNING)  # The stop's frames would keep the program's tensors alive.
+
+    def changed(self, tensors: bool = False) -> None:
+        """`tensors` says that one has been edited."""
+        self.revision += 1
+        if tensors:
+            self.cache, self.diagnosed = {}, None
+
+    def release(self) -> None:
+        """Remove the hooks, and let go of every object of the program's."""
+        self.hooks.remove()
+        self.engine.release()
+        self.opened = self.saved = self.difference = None
+        self.resume()
+
+    def require_program(self, what: str) -> None:
+        if self.saved is not None:
+            raise Refusal(f"{what} needs a live program, and this is a recording")
+
+    def current_call(self) -> Call | None:
+        return self.recording.get(self.here.event.call if self.here.event else None)
+
+    def has_returned(self, call: Call) -> bool:
+        event = self.here.event
+        return call.done and not (event and (event.call, event.phase, event.when) == (call.id, "forward", "before"))
+
+    def diagnosis(self) -> Diagnosis:
+        if self.diagnosed is None:
+            found = self.saved.diagnosis if self.saved else None
+            if found is None:
+                reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
+                found = diagnose(self.recording, reruns, self.launch.export, self.launch.ignore)
+            self.diagnosed = Diagnosis(_including(self.live.finding, found.findings), found.checked, found.skipped)
+        return self.diagnosed
+
+
+def _including(fault: Finding | None, findings: list[Finding]) -> list[Finding]:
+    known = {(other.kind, other.call) for finding in findings for other in [finding, *finding.consequences]}
+    return [fault, *findings] if fault and (fault.kind, fault.call) not in known else findings

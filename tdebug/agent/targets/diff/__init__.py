@@ -1,0 +1,1 @@
+"""`tdebug diff`."""

@@ -1,0 +1,49 @@
+"""Standing in a saved recording, as if its program were paused."""
+
+from types import SimpleNamespace
+
+from tdebug.agent.session import Session
+from tdebug.agent.target import RestartMethod
+from tdebug.agent.targets.file import FileTarget
+from tdebug.diagnosis import ignored
+from tdebug.engine.control.controller import StopPoint
+from tdebug.engine.engine import Settings
+from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.views import ModelSummary, Point
+from tdebug.recording import tdb
+
+
+class SavedTarget(FileTarget):
+    def open(self, options: LoadOptions) -> StopPoint:
+        self.program.report(f"reading {options.target}")
+        saved = tdb.load(options.target, self.session.budget)
+        scene = saved.scene
+        origin = scene.target + ("" if scene.rank is None else f", rank {scene.rank}")
+        # When the first release saved a recording again, it named the file as the target and kept this note.
+        notes = [] if scene.target.lower().endswith(".tdb") else [f"This is a recording of {origin}."]
+        return stand_in(self.session, saved, notes)
+
+    def restart_method(self) -> RestartMethod:
+        return RestartMethod.REWIND if self.session.recording.events else RestartMethod.UNWIND
+
+
+def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
+    """Start a run that is this recording. Returns the place where it was saved."""
+    scene, run = saved.scene, session.start(Settings(session.budget))
+    if diagnosis := saved.diagnosis:
+        diagnosis.findings = [finding for finding in diagnosis.findings if not ignored(finding, session.launch.ignore)]
+    run.saved = saved
+    run.engine.show_recording(saved.recording, scene.step)
+    run.controller.start("step", last_root=scene.last_root)
+    run.curves.losses.points = [Point(*point) for point in scene.losses]
+    run.curves.gradient_norms.points = [Point(*point) for point in scene.gradient_norms]
+    model = ModelSummary(*scene.model.split(tdb.MODEL_SEPARATOR)[:4])
+    session.server.publish(model=model, notes=[*notes, *scene.notes], guesses=scene.guesses)
+    frame = _frame_at(*scene.line) if scene.line else None
+    return StopPoint(scene.reason, saved.event, finding=saved.fault, message=scene.message, frame=frame)
+
+
+def _frame_at(file: str, line: int) -> SimpleNamespace:
+    """Stands for the user's frame: its place, and none of its variables."""
+    code = SimpleNamespace(co_filename=file)
+    return SimpleNamespace(f_code=code, f_lineno=line, f_back=None, f_globals={}, f_locals={})

@@ -1,0 +1,86 @@
+"""Debugging a whole program, as against one call of a model."""
+
+import os
+import sys
+import threading
+from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
+
+from tdebug.agent.process.program import Program
+from tdebug.agent.session import Session
+from tdebug.agent.target import RestartMethod, Target
+from tdebug.engine.control.controller import StopPoint
+from tdebug.engine.engine import Settings
+from tdebug.protocol import requests
+from tdebug.protocol.options import Refusal
+from tdebug.recording.log import Event
+from tdebug.tensors import internals
+from tdebug.training.postmortem import post_mortem
+
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+CANNOT_RESTART = "this program was not started by tdebug alone, so tdebug cannot start it again"
+
+
+class ScriptTarget(Target):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        assert program.launch.script is not None
+        self._options, self.session = program.launch.script, Session(self)
+        internals.lengthen_collective_timeouts(COLLECTIVE_TIMEOUT)
+        os.register_at_fork(after_in_child=lambda: self.session.run.hooks.remove())
+
+    def begin(self, main_thread: int | None = None) -> None:
+        """`main_thread` is the one that trains, if not Python's own."""
+        session, options = self.session, self._options
+        settings = Settings(session.budget, record=options.record, watch=options.watch, script=True)
+        run = session.start(settings, main_thread or threading.main_thread().ident)
+        run.controller.start("continue", awaits_first_stop=options.pause)
+        run.hooks.install()
+
+    def returned(self) -> None:
+        """The script has run to its end. A check that was still waiting for a device may yet stop it."""
+        engine = self.session.run.engine
+        with engine.guarded():
+            engine.notify(lambda observer: observer.history_expires(), None)
+
+    def failed(self, error: Exception) -> None:
+        engine = self.session.run.engine
+        stop = post_mortem(engine, error)
+        assert engine.recording.failure is not None
+        print(engine.recording.failure.traceback, end="", file=sys.stderr)
+        engine.pause(stop)
+
+    def exited(self, status: int) -> None:
+        """Only Python's own shutdown is left. It waits while a client is attached, so that the recording stays open."""
+        session, recording = self.session, self.session.recording
+        session.run.hooks.remove()
+        session.server.publish(step=session.run.engine.loop.step)
+        if not session.server.has_clients:
+            return
+        calls = [recording.calls[call] for call in recording.top_level]
+        last = next((call for call in reversed(calls) if call.kind == "module"), calls[-1] if calls else None)
+        event = Event(last.id, "done", "after") if last else None
+        recording.events += [event] if event else []
+        session.run.engine.pause(StopPoint("exit", event, status=status))
+
+    def will_pause(self, stop: StopPoint) -> bool:
+        if stop.reason == "fault" and self._options.save_on_fault:
+            self._save_and_end(stop, Path(self._options.save_on_fault))
+        return True
+
+    def _save_and_end(self, stop: StopPoint, path: Path) -> NoReturn:
+        rank, finding = self.session.server.status.rank, stop.finding
+        path = path if rank is None else path.with_suffix(f".rank{rank}.tdb")
+        try:
+            outcome = self.session.answer(requests.Save(os.fspath(path)))
+        except Refusal as refusal:
+            outcome = f"could not save the recording: {refusal}"
+        where = f"step {finding.step}, {finding.file}:{finding.line}: {finding.message}" if finding else "a fault"
+        print(f"tdebug: {where}\ntdebug: {outcome}", file=sys.stderr)
+        self.program.end(1)
+
+    def restart_method(self) -> RestartMethod:
+        if self.session.server.status.rank is not None or not self._options.argv:
+            raise Refusal(CANNOT_RESTART)
+        return RestartMethod.NEW_PROCESS if self.session.run.live.reason == "exit" else super().restart_method()

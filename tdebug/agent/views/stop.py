@@ -1,0 +1,54 @@
+"""A stop, as the front end is told of it."""
+
+from msgspec.structs import replace
+
+from tdebug.agent.run import Run
+from tdebug.agent.views.tensors import named_gradients, named_results, tensor_info
+from tdebug.engine.control.controller import StopPoint
+from tdebug.protocol.tensors import TensorInfo
+from tdebug.protocol.views import ModelSummary, Stop
+from tdebug.recording.log import Call, Event
+from tdebug.recording.values import Value
+
+SHOWN_TENSORS = 3
+
+
+def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
+    recording, event, history = run.recording, place.event, run.controller.in_history
+    stop = Stop(reason=place.reason, phase="forward", step=run.engine.loop.step, rank=rank, history=history)
+    stop.breakpoint, stop.message, stop.ran_backward = place.breakpoint, place.message, bool(recording.latest_pass())
+    if place.reason == "exit":
+        return replace(stop, phase="done", status=place.status, call=event.call if event else None)
+    if place.finding is not None:
+        stop.finding = replace(place.finding, rank=rank if place.finding.severity == "error" else None)
+    if event is not None and (call := recording.get(event.call)):
+        stop.phase, stop.when, stop.call = event.phase, event.when, call.id
+        stop.module, stop.root = call.path, call.module.root if call.module else None
+        stop.file, stop.line, stop.step = call.file, call.line, call.step if history else stop.step
+        node = recording.nodes.get(event.node or 0)
+        stop.op = node.name if node else call.name if call.kind != "module" else None
+        if place.reason != "fault" and event.phase != "done":
+            stop.outputs = _tensors_at(run, event, call)
+    if place.frame is not None:
+        stop.file, stop.line = place.frame.f_code.co_filename, place.frame.f_lineno
+    if place.reason == "fault" and recording.failure and recording.failure.file and not history:
+        stop.file, stop.line = recording.failure.file, recording.failure.line
+    stop.source = recording.source(stop.file, stop.line)
+    return stop
+
+
+def _tensors_at(run: Run, event: Event, call: Call) -> list[TensorInfo]:
+    if event.phase == "backward":
+        named = named_gradients(run.recording, call, "grad_out" if event.when == "before" else "grad_in")
+    else:
+        named = call.named_arguments() if event.when == "before" else named_results(call)
+    values = [(name, value) for name, value in named if isinstance(value, Value)]
+    return [tensor_info(run, value, name, "expr") for name, value in values[:SHOWN_TENSORS]]
+
+
+def describe_model(run: Run) -> ModelSummary | None:
+    if (model := run.model) is None:
+        return None
+    first = next(model.parameters(), None)
+    where = [] if first is None else [str(first.device), str(first.dtype).removeprefix("torch.")]
+    return ModelSummary(type(model).__name__, "train" if model.training else "eval", *where)

@@ -1,0 +1,1 @@
+"""Turns the program's tensors, calls and autograd nodes into records."""

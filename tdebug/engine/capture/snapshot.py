@@ -1,0 +1,259 @@
+"""What it takes to call a root again, and how much of that is kept."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdebug.engine.capture.module_tree import ModuleTree
+from tdebug.engine.capture.state_guard import GENERATORS, ModuleStateGuard
+from tdebug.protocol.options import Refusal
+from tdebug.recording.log import Call, Recording
+from tdebug.recording.store import DEVICE_OVERHEAD
+from tdebug.recording.structure import rebuild, tensors_in
+from tdebug.recording.values import Value
+from tdebug.tensors import devices, internals
+from tdebug.tensors.layout import is_ordinary
+
+SMALL_BUFFER = 1 << 16  # In elements.
+COUNT_LIMIT = 256
+HOST_BYTES = 1 << 28
+DEVICE_BYTES = 8 << 20  # For the snapshots before the latest, and again for the latest's own state.
+_DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_NOTABLE = GENERATORS | {Tensor}
+
+
+class HeldTensor:
+    """One of the program's tensors, held but not copied until it has to leave its device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.device = tensor.detach(), tensor.device
+        self._version = internals.version(self.tensor)
+        self._transfer: devices.HostCopy | None = None
+        self._overwritten = False
+
+    @property
+    def on_device(self) -> bool:
+        return not self.tensor.is_cpu and is_ordinary(self.tensor)
+
+    @property
+    def overwritten(self) -> bool:
+        return self._overwritten if self._transfer else internals.version(self.tensor) != self._version
+
+    def move_to_host(self) -> None:
+        self._overwritten, self._transfer = self.overwritten, devices.HostCopy(self.tensor)
+        self.tensor = self._transfer.tensor
+
+    def copy(self, device: torch.device | None = None) -> Tensor:
+        if self._transfer is not None:
+            self._transfer.wait()
+        return self.tensor.to(device or self.device, copy=True)
+
+
+class Snapshot:
+    """A root call's inputs and random state and, if it is only watched, its modules' state. Make it under `Quiet`."""
+
+    def __init__(
+        self,
+        call: Call,
+        tree: ModuleTree,
+        module: nn.Module,
+        inputs: tuple[tuple[Any, ...], dict[str, Any]],
+        autocast: dict[str, torch.dtype],
+        watched: bool,
+    ) -> None:
+        self.call, self.tree, self.autocast = call, tree, autocast
+        self.watched = watched  # Whether the call went unrecorded inside.
+        self.rng, self.default_device = devices.RngState(), internals.default_device()
+        self.nbytes = sum(value.layout.numel * value.layout.itemsize for value in call.inputs())
+        self.digests: list[
+            tuple[int, Tensor]
+        ] = []  # One for each output, by its module's id, in case a repeat differs.
+        self.lookups: list[tuple[nn.Module, Value, str | None, int | None]] = []  # Embeddings' indices, on a device.
+        self._module = tree.handle_on(module)
+        self._held: list[HeldTensor] = []
+        self._states: list[tuple[Any, dict[str, Any], dict[str, HeldTensor] | None]] = []
+        self._state_bytes = 0  # What `_states` and `digests` hold on devices.
+        self._inputs = rebuild(inputs, self._hold)
+        self._input_count = len(self._held)
+        if watched:
+            self.visit(module, self._module)
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """Returns a placeholder, so that the structure itself keeps nothing on a device."""
+        self._held.append(HeldTensor(tensor))
+        return _PLACEHOLDER
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.tree.module_behind(self._module)
+
+    def visit(self, module: nn.Module, handle: Any = None) -> None:
+        """Note a module's state as the call finds it."""
+        attributes, buffers = module.__dict__.copy(), None
+        if not _NOTABLE.isdisjoint(map(type, attributes.values())):
+            self._detach_attributes(attributes)
+        if internals.own_buffers(module) and module.training:
+            buffers = self._copy_buffers(module)
+        self._states.append((module if handle is None else handle, attributes, buffers))
+
+    def _detach_attributes(self, attributes: dict[str, Any]) -> None:
+        with internals.unobserved():
+            for name, held in list(attributes.items()):
+                if type(held) in GENERATORS:
+                    attributes[name] = copy.deepcopy(held)
+                elif type(held) is Tensor and not held.is_cpu and not (held.is_leaf and self._has_room_for(held)):
+                    del attributes[name]  # The call may replace it, and then only we would be holding it.
+
+    def _copy_buffers(self, module: nn.Module) -> dict[str, HeldTensor]:
+        copies = {}
+        with internals.unobserved(), suppress(torch.OutOfMemoryError):
+            for name, buffer in internals.own_buffers(module).items():
+                if buffer is not None and is_ordinary(buffer) and self._has_room_for(buffer):
+                    copies[name] = HeldTensor(buffer.detach().clone())
+        self._held += copies.values()
+        return copies
+
+    def _has_room_for(self, tensor: Tensor) -> bool:
+        if tensor.numel() > SMALL_BUFFER or tensor.is_cpu:
+            return tensor.numel() <= SMALL_BUFFER
+        self._state_bytes += internals.dense_bytes(tensor) + DEVICE_OVERHEAD
+        return self._state_bytes <= DEVICE_BYTES
+
+    def digest(self, module: nn.Module, output: Tensor) -> None:
+        with internals.unobserved():
+            if output.dtype not in _DIGESTED or not is_ordinary(output) or not output.numel():
+                return
+            if not output.is_cpu:
+                self._state_bytes += DEVICE_OVERHEAD
+                if self._state_bytes > DEVICE_BYTES or devices.is_capturing():
+                    return
+            output = output.detach()
+            try:  # A sum is the cheapest sign of a NaN, but in float16 it overflows by itself.
+                self.digests.append(
+                    (id(module), output.amax() if output.itemsize < 4 else output.sum(dtype=output.dtype))
+                )
+            except torch.OutOfMemoryError:
+                return
+
+    def note_lookup(self, module: nn.Module, indices: Value, frame: FrameType | None) -> None:
+        file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
+        self.lookups.append((module, indices, file, line))
+
+    def device_bytes(self, shared: set[int]) -> int:
+        """What it holds on devices, leaving out the storages with these ids."""
+        storages = [held.tensor.untyped_storage() for held in self._held[: self._input_count] if held.on_device]
+        return min(self._state_bytes, DEVICE_BYTES) + sum(s.nbytes() for s in storages if id(s) not in shared)
+
+    def move_to_host(self) -> None:
+        with suppress(Refusal), devices.errors_as_refusals():
+            for held in self._held:
+                if held.on_device:
+                    held.move_to_host()
+        for _, attributes, _ in self._states if self._state_bytes else ():
+            for name in [name for name, held in attributes.items() if type(held) is Tensor and not held.is_cpu]:
+                del attributes[name]
+        self.digests, self._state_bytes = [], 0
+
+    def inputs(self, device: torch.device | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Fresh copies of the arguments. Their tensors are in the order of `call.inputs()`."""
+        originals = iter(zip(self._held, self.call.inputs()))
+
+        def fresh(_: Tensor) -> Tensor:
+            held, value = next(originals)
+            if not held.overwritten:
+                return held.copy(device)
+            if value.missing():
+                raise Refusal("the model overwrote its input, which was too large to keep")
+            return value.read().to(device or held.device, copy=True)
+
+        with internals.Quiet(), torch.inference_mode(False), devices.errors_as_refusals():
+            args, kwargs = rebuild(self._inputs, fresh)
+        return args, dict(kwargs)
+
+    def restore_modules(self, guard: ModuleStateGuard) -> None:
+        """Put the modules in the state that the call found them in, until the guard restores them."""
+        with internals.Quiet():
+            for handle, attributes, buffers in reversed(self._states):
+                if (module := self.tree.module_behind(handle)) is not None:
+                    guard.set_state(
+                        module, attributes, buffers and {name: held.copy() for name, held in buffers.items()}
+                    )
+
+
+_PLACEHOLDER = torch.empty(0, device="cpu")
+
+
+class Snapshots:
+    """Those of one recording, oldest first."""
+
+    def __init__(self) -> None:
+        self._kept: list[Snapshot] = []
+        self._on_device: list[Snapshot] = []
+        self._device_bytes = self._nbytes = 0
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._kept)
+
+    def watched(self) -> list[Snapshot]:
+        """Those whose insides have not been recorded."""
+        return [snapshot for snapshot in self._kept if snapshot.watched and snapshot.call.repeat is None]
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._kept.append(snapshot)
+        self._nbytes += snapshot.nbytes
+
+    def make_room(self, module: nn.Module, inputs: Any) -> list[Snapshot]:
+        """Before another root call: move older ones off their devices, and return those that are to be dropped."""
+        if not self._kept:
+            return []
+        doomed = self._free_devices(module, inputs)
+        # Several go at once, because their checks must be read first, and that waits for the device.
+        excess = len(self._kept) - COUNT_LIMIT if len(self._kept) >= 2 * COUNT_LIMIT else 0
+        nbytes = self._nbytes
+        for number, snapshot in enumerate(self._kept):
+            if number >= excess and nbytes <= HOST_BYTES:
+                break
+            doomed.append(snapshot)
+            nbytes -= snapshot.nbytes
+        return doomed
+
+    def _free_devices(self, module: nn.Module, inputs: Any) -> list[Snapshot]:
+        latest = self._kept[-1]
+        batch = {
+            id(tensor.untyped_storage()) for tensor in tensors_in(inputs) if not tensor.is_cpu and is_ordinary(tensor)
+        }
+        if not (self._on_device and self._on_device[-1] is latest) and (held := latest.device_bytes(set())):
+            self._on_device.append(latest)
+            self._device_bytes += latest.device_bytes(batch) or min(held, DEVICE_OVERHEAD)
+        if self._device_bytes <= DEVICE_BYTES:
+            return []
+        leaving, self._on_device, self._device_bytes = self._on_device, [], 0
+        # An evaluation loop's earlier batches are not worth moving.
+        doomed = [each for each in leaving if each.module is module and not each.call.grad_enabled]
+        for snapshot in leaving:
+            if snapshot not in doomed:
+                snapshot.move_to_host()
+        return doomed
+
+    def drop(self, doomed: list[Snapshot]) -> None:
+        gone = set(doomed)
+        self._kept = [snapshot for snapshot in self._kept if snapshot not in gone]
+        self._on_device = [snapshot for snapshot in self._on_device if snapshot not in gone]
+        self._nbytes = sum(snapshot.nbytes for snapshot in self._kept)
+
+    def forget(self, tree: ModuleTree) -> None:
+        self.drop([snapshot for snapshot in self._kept if snapshot.tree is tree])
+
+    def awaits_backward(self, recording: Recording) -> bool:
+        """Whether some root's graph is still to be used, as a generator's is after its discriminator's step."""
+        nodes = recording.nodes
+        for snapshot in self._kept:
+            ends = [nodes[value.edge[0]] for value in snapshot.call.outputs() if value.edge and value.edge[0] in nodes]
+            if ends and not any(node.flows for node in ends):
+                return True
+        return False

@@ -1,0 +1,1 @@
+"""Breakpoints, stepping and editing."""

@@ -1,0 +1,112 @@
+"""Finds where in the recording an uncaught exception was raised."""
+
+import os
+import traceback
+from types import FrameType
+
+from tdebug.engine.capture.snapshot import Snapshot
+from tdebug.engine.control.controller import StopPoint
+from tdebug.engine.engine import Engine
+from tdebug.engine.hooks.backward import BackwardHook
+from tdebug.engine.hooks.ops import OpTracer
+from tdebug.recording.log import Call, Event, Failure, Recording
+from tdebug.recording.structure import freeze
+from tdebug.tensors import devices, internals
+from tdebug.tensors.frames import is_model_code, is_tdebug_file, user_frame
+
+_OP = OpTracer.__torch_function__.__code__
+
+
+def note_failure(engine: Engine, error: BaseException) -> StopPoint:
+    """Put the exception into the recording, and return the place for a post-mortem."""
+    recording = engine.recording
+    engine.threads.state.record()
+    engine.loop.rest()
+    steps = list(traceback.walk_tb(error.__traceback__))
+    frame, line = next(((frame, line) for frame, line in reversed(steps) if is_model_code(frame.f_code)), (None, None))
+    failure = Failure(type=type(error).__name__, message=str(error), traceback=format_error(error), line=line)
+    failure.file = frame.f_code.co_filename if frame else None
+    if devices.any_failed():
+        failure.cause, failure.exact = "device", devices.launches_block(os.environ)
+    elif devices.is_out_of_memory(error):
+        failure.cause = "out_of_memory"
+    inside = {frame.f_code for frame, _ in steps}
+    if BackwardHook.run.__code__ in inside and (node := recording.nodes.get(engine.loop.failed_node or 0)):
+        failure.node, failure.call = node.id, node.call
+    elif inside & {internals.MODULE_CALL, _OP}:
+        _descend(recording, failure, [recording.calls[call] for call in recording.top_level[-1:]])
+        last = recording.get(failure.call)
+        if last and last.kind == "op" and _OP not in inside:
+            failure.call = last.parent  # That op's exception was caught, and this is another.
+    recording.failure = failure
+    if failure.cause:  # The model cannot be called again, so what is known of a watched root has to do.
+        with internals.Quiet():
+            for snapshot in engine.snapshots.watched():
+                if failure.cause == "device":
+                    _record_lookups(engine, snapshot)
+                if snapshot.call.id == failure.call and failure.node is None:
+                    _record_open_calls(engine, snapshot, failure, [frame for frame, _ in steps])
+    return StopPoint("fault", _add_event(recording, failure), frame=frame)
+
+
+def refine_failure(recording: Recording, repeated: Call, failed_node: int | None) -> Event | None:
+    """Move the failure inside a root that has been called again. None if that call did not fail too."""
+    failure, node = recording.failure, recording.nodes.get(failed_node or 0)
+    assert failure is not None
+    if failure.node and node and recording.within(node.call, repeated):
+        failure.node, failure.call = node.id, node.call
+    elif repeated.error == failure.type:
+        _descend(recording, failure, [repeated])
+    else:
+        return None
+    return _add_event(recording, failure)
+
+
+def _descend(recording: Recording, failure: Failure, calls: list[Call]) -> None:
+    while calls and calls[-1].error == failure.type:
+        failure.call = calls[-1].id
+        calls = recording.children(calls[-1])
+
+
+def _add_event(recording: Recording, failure: Failure) -> Event | None:
+    if failure.call is None:
+        return None
+    recording.events.append(Event(failure.call, "backward" if failure.node else "forward", "before", failure.node))
+    return recording.events[-1]
+
+
+def _record_lookups(engine: Engine, snapshot: Snapshot) -> None:
+    """An index out of range is the usual cause of a device-side assert."""
+    recorder, root = engine.recorder, snapshot.call
+    for module, indices, file, line in snapshot.lookups:
+        if info := snapshot.tree.info(module):
+            call = recorder.recording.begin("module", info.path, info, root, root.step, file, line)
+            call.args, call.done, call.notes = (indices,), True, ("only its indices were kept",)
+            recorder.read_state(call, module)
+            op = recorder.recording.begin("op", "embedding", info, call, root.step, file, line)
+            op.args, op.done = (indices, (call.state or {}).get("weight")), True
+    recorder.recording.structure_version += 1
+
+
+def _record_open_calls(engine: Engine, snapshot: Snapshot, failure: Failure, frames: list[FrameType]) -> None:
+    """The traceback still has the calls that the exception passed through."""
+    recorder, parent = engine.recorder, snapshot.call
+    for frame in [frame for frame in frames if internals.is_module_call(frame)][1:]:
+        module, args, kwargs = internals.call_arguments(frame)
+        if info := snapshot.tree.info(module):
+            call = recorder.begin("module", info.path, info, parent, None, module)
+            if place := user_frame(frame):
+                call.file, call.line = place.f_code.co_filename, place.f_lineno
+            call.args, call.kwargs = freeze((args, kwargs), recorder.passing)
+            call.done, call.opaque, call.error, call.notes = True, True, failure.type, snapshot.call.notes
+            parent, failure.call = call, call.id
+
+
+def format_error(error: BaseException) -> str:
+    """The traceback that a plain run would print."""
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not is_tdebug_file(frame.filename)]
+    while frames and frames[0].filename.endswith(("runpy>", "runpy.py")):
+        frames.pop(0)
+    report.stack = traceback.StackSummary.from_list(frames)
+    return "".join(report.format())

@@ -1,0 +1,1 @@
+"""Where torch calls tdebug: modules, ops, backward and optimizers."""

@@ -1,0 +1,41 @@
+"""The global hooks around every optimizer's step."""
+
+from typing import Any
+
+import torch
+
+from tdebug.engine.engine import Engine
+from tdebug.engine.state import RECORD
+from tdebug.tensors import devices, internals
+from tdebug.tensors.frames import user_frame
+
+
+class OptimizerHooks:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        engine = self._engine
+        state = engine.threads.state
+        if state.capture is not RECORD or state.stack or devices.is_capturing():
+            return
+        with engine.guarded():
+            frame = user_frame(internals.current_frame(1), state.boundary)
+            engine.notify(lambda observer: observer.optimizer_began(optimizer, frame), frame)
+            engine.loop.optimizer_began()
+            engine.update_mode()
+
+    def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or self._engine.threads.state.capture is not RECORD:
+            return
+        engine = self._engine
+        with engine.guarded():
+            engine.weights_changed()
+            if not engine.threads.state.stack:
+                engine.loop.optimizer_ended(engine.snapshots.awaits_backward(engine.recording))
+                engine.update_mode()
+
+
+internals.never_compile(OptimizerHooks.before, OptimizerHooks.after)

@@ -1,0 +1,30 @@
+"""The events of a run, for those that watch it. Each finding that an observer yields stops the program."""
+
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+
+from tdebug.protocol.views import Finding
+from tdebug.recording.log import Call, Pass
+
+
+class Observer:
+    """Its methods run under `Quiet`, with the engine's lock held."""
+
+    def root_returned(self, call: Call) -> Iterable[Finding]:
+        return ()
+
+    def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
+        return ()
+
+    def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
+        return ()
+
+    def optimizer_began(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> Iterable[Finding]:
+        """No weight has changed yet."""
+        return ()
+
+    def history_expires(self) -> Iterable[Finding]:
+        """The last chance to call the earlier roots again: a step or the program ends, or they take too much room."""
+        return ()

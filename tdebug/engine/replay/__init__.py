@@ -1,0 +1,1 @@
+"""Work that the run itself never did, done without leaving a mark on it."""

@@ -1,0 +1,1 @@
+"""Observers of a training run. They outlive the recording of each step."""
