@@ -17,7 +17,6 @@ from tdebug.protocol.views import Status
 Reply = TypeVar("Reply")
 PEER_SECONDS = 2.0  # The wait for the other ranks, which may be stuck in a collective with the one that stopped.
 EXIT_SECONDS = 5
-CLEAN_EXIT_SECONDS = 30  # For a script that has ended, and may still have files to close.
 _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
 
@@ -132,10 +131,12 @@ class Debuggee:
             if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):
                 with suppress(Refusal):
                     rank.ask(requests.Quit())
-        self._wait_for_exit(ended, CLEAN_EXIT_SECONDS)
-        for rank in ended:
-            if not rank.exited:
-                rank.tell_supervisor(wire.Terminate())
+        try:
+            self._wait_for_exit(ended, None)  # Its exit handlers may be writing a checkpoint. Ctrl-C ends the wait.
+        finally:
+            for rank in ended:
+                if not rank.exited:
+                    rank.tell_supervisor(wire.Terminate())
         self._wait_for_exit(self.ranks, EXIT_SECONDS)
 
     def detach(self) -> None:
@@ -154,7 +155,7 @@ class Debuggee:
                         os.kill(entry.pid, number)
             self._wait_for_exit(self.ranks, 2)
 
-    def _wait_for_exit(self, ranks: list[Connection], seconds: float) -> None:
+    def _wait_for_exit(self, ranks: list[Connection], seconds: float | None) -> None:
         with self._condition:
             self._condition.wait_for(lambda: all(rank.exited for rank in ranks), seconds)
 

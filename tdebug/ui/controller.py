@@ -52,6 +52,7 @@ class MainController:
         self._status_seen: Status | None = None
         self._stop_seen: object = None
         self._has_stopped = False
+        self._end_shown = False  # Moves through the history of an ended script come back to its end.
         self._notes_said: set[str] = set()
         self._running_since: float | None = None
         self._size_sent: wire.Resize | None = None
@@ -159,7 +160,7 @@ class MainController:
         workspace, finding = self.workspace, stop.finding
         if status.kind == "diff" and not self._has_stopped:
             workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.diff, True, True
-        self._has_stopped = True
+        self._has_stopped, self._end_shown = True, self._debuggee.current.ended
         workspace.go_to_call(finding.call if finding and finding.call is not None else stop.call)
         if finding and status.kind != "diff":
             workspace.chosen = workspace.findings
@@ -167,15 +168,15 @@ class MainController:
         self.console.say(reports.stop_details(structs.replace(stop, finding=None), self._text_width))
 
     def _ended(self, status: Status, stop: Stop) -> None:
-        self._has_stopped = True
-        still_open = status.state == "paused"
+        workspace, still_open = self.workspace, status.state == "paused"
+        if status.kind == "run" and (stop.status or 0) >= 0 and not self._end_shown:
+            workspace.chosen = workspace.output
+        self._has_stopped = self._end_shown = True
         remark = "; its recording stays open until you quit" if still_open else ""
         self._say(reports.position(stop) + remark, FAULT if stop.status else DIM)
-        if status.kind == "run" and (stop.status or 0) >= 0:
-            self.workspace.chosen = self.workspace.output
         if still_open:
-            self.workspace.go_to_call(None)
-            self.workspace.calls.start_over()
+            workspace.go_to_call(stop.call)
+            self.console.say(reports.stop_details(stop, self._text_width))
 
     def _refused(self, status: Status) -> None:
         from tdebug.ui.question import QuestionDialog  # Its widgets are slow to import, and seldom needed.

@@ -33,9 +33,13 @@ def show_screen(
         app.exit("detach")
 
     async def run() -> None:
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, hang_up, number)
+        loop, numbers = asyncio.get_running_loop(), (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+        for number in numbers:
+            loop.add_signal_handler(number, hang_up, number)
         await app.run_async()
+        if not signalled:  # The loop is about to stop, and would then swallow them.
+            for number in (*numbers, signal.SIGTSTP):
+                loop.remove_signal_handler(number)
 
     asyncio.new_event_loop().run_until_complete(run())
     reason, rank, status = app.return_value, debuggee.current, debuggee.status
@@ -59,7 +63,10 @@ def show_screen(
 
 def _let_go(debuggee: Debuggee, reason: ExitReason | None) -> None:
     if reason in ("quit", "refused", "relaunch"):
+        notice = threading.Timer(EXIT_SECONDS, print, ["tdebug: waiting for the program to exit; Ctrl-C ends it"])
+        notice.start()
         debuggee.end()
+        notice.cancel()
         return
     if reason == "leave_running":
         with suppress(Refusal):
