@@ -132,7 +132,7 @@ class Debuggee:
                 with suppress(Refusal):
                     rank.ask(requests.Quit())
         try:
-            self._wait_for_exit(ended, None)  # Its exit handlers may be writing a checkpoint. Ctrl-C ends the wait.
+            self._wait_for_exit(ended, None)  # Python may still be closing its files. Ctrl-C ends the wait.
         finally:
             for rank in ended:
                 if not rank.exited:

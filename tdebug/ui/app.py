@@ -56,6 +56,9 @@ class DebuggerApp(App[ExitReason]):
         self.controller.start(self._first_commands)
         self.set_interval(TICK_SECONDS, self.controller.tick)
 
+    def on_unmount(self) -> None:
+        self.controller.close()
+
     async def on_event(self, event: events.Event) -> None:
         if not (isinstance(event, events.Key) and not event.is_forwarded and self.keyboard.take(event)):
             await super().on_event(event)

@@ -71,6 +71,10 @@ class MainController:
             self.run_command(line, timeout=None)
         self.arrange()
 
+    def close(self) -> None:
+        self._runner.close()
+        self.workspace.worker.close()
+
     @property
     def cursor_is_placed(self) -> bool:
         """Whether the cursor has followed every move so far."""

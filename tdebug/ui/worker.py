@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, post: Post, on_idle: Callable[[], None] = lambda: None) -> None:
         self._post, self._on_idle = post, on_idle
         self._waiting: deque[_Task] = deque()
-        self._started: queue.SimpleQueue[tuple[_Task, Any]] = queue.SimpleQueue()
+        self._started: queue.SimpleQueue[tuple[_Task, Any] | None] = queue.SimpleQueue()
         self._busy_since: float | None = None
         threading.Thread(target=self._run, daemon=True).start()  # Not an executor, whose threads delay the exit.
 
@@ -42,6 +42,10 @@ class Worker:
         """Only `work` runs on the worker's thread. `snapshot` is called just before it, to make its argument."""
         self._waiting.append(_Task(snapshot, work, done, failed))
         self._start_next()
+
+    def close(self) -> None:
+        """Its thread ends after the task that is under way."""
+        self._started.put(None)
 
     @property
     def idle(self) -> bool:
@@ -57,8 +61,7 @@ class Worker:
             self._started.put((task, task.snapshot()))
 
     def _run(self) -> None:
-        while True:
-            task, given = self._started.get()
+        for task, given in iter(self._started.get, None):
             try:
                 report = partial(task.done, task.work(given))
             except Refusal as refusal:

@@ -122,3 +122,33 @@ def test_eager_opens_a_compiled_module(tmp_path):
 def test_a_map_in_json_has_every_element_that_a_colour_terminal_shows(model):
     (reply,) = replies(tdebug(model, *commands("map torch.eye(40)")))
     assert reply["map"]["tiles"][0]["rows"] == [[row == column for column in range(40)] for row in range(40)]
+
+
+def test_commands_work_after_a_script_ends_and_its_status_and_output_stay_its_own(tmp_path):
+    script = """
+        import atexit, sys, torch
+        atexit.register(print, "at exit")
+        torch.nn.Linear(4, 3)(torch.ones(2, 4)).sum().backward()
+        print("trained")
+        sys.exit(7)
+    """
+    looks = [
+        "calls",
+        "info",
+        "values",
+        "hist",
+        "map",
+        "layout",
+        "origin",
+        "graph",
+        "grads",
+        "findings",
+        "list",
+        "where",
+    ]
+    lines = [*looks, f"save {tmp_path}/run.tdb", "back", "continue", "continue"]
+    done = tdebug("run", "--record", "--no-pause", *commands(*lines), write(tmp_path / "train.py", script))
+    assert [(reply["command"], reply.get("error")) for reply in replies(done)] == [(line, None) for line in lines]
+    assert replies(done)[-1]["stop"].items() >= {"reason": "exit", "status": 7}.items()
+    assert (done.returncode, done.stderr) == (7, "trained\nat exit\n")
+    eventually(lambda: not processes())

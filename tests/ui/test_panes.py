@@ -131,3 +131,18 @@ def test_the_filter_belongs_to_one_client(tiny, screen):
     filtered = screen.command("calls features").box("calls")
     assert "head" in filtered and "features" not in filtered
     assert "features" in screen.press("escape").box("calls")
+
+
+def test_every_pane_works_after_the_script_has_ended(train, show):
+    def script():
+        sample.loss(sample.Tiny()(sample.pattern(2, 1, 6, 6))).backward()
+
+    screen = show(train(script, record=True, pause=False))
+    assert "exited with status 0" in screen.box("header") and "head Linear" in screen.box("calls")
+    assert "def forward" in screen.box("source") or "sample.Tiny()" in screen.box("source")
+    panes = {"1": "f32[2,2]", "2": "2 down, 2 across", "3": "Addmm head", "4": "head.weight", "5": "Looked for"}
+    for key, text in panes.items():
+        assert text in screen.press(key).box("detail"), key
+    assert "history" in screen.press("backspace").box("header")
+    assert "exited with status 0" in screen.press("c").press("c").box("header")
+    assert screen.workspace.detail is screen.workspace.findings

@@ -206,6 +206,43 @@ def test_a_training_run_is_plotted_paused_typed_at_and_left(tmp_path):
     eventually(lambda: not processes())
 
 
+def test_an_ended_script_stays_open_and_then_exits_as_it_would_alone(tmp_path):
+    script = """
+        import os, sys, time, torch
+
+        class Upload:
+            def __del__(self, access=os.access, sleep=time.sleep, write=os.write):
+                while not access("go", 0):
+                    sleep(0.01)
+                write(1, b"uploaded\\n")
+
+        sys.upload = Upload()  # Python deletes it as it shuts down.
+        torch.nn.Sequential(torch.nn.Linear(4, 3))(torch.ones(2, 4)).sum().backward()
+        sys.exit(3)
+    """
+    with Terminal("run", "--record", "--no-pause", write(tmp_path / "train.py", script), cwd=tmp_path) as terminal:
+        terminal.see("exited with status 3", "stays open").press("1").see("f32[2,3]", "grad_out")
+        terminal.press("q").see("waiting for the program to exit")
+        (tmp_path / "go").touch()
+        assert terminal.ends() == 3 and terminal.restored and "uploaded" in terminal.text
+    eventually(lambda: not processes())
+
+
+def test_the_screen_follows_a_restart_after_the_device_has_failed(tmp_path, sim):
+    source = """
+        import os, torch
+        from tests import simdevice
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 2)).to("sim")
+        example_inputs = torch.tensor([1, 2 if os.path.exists("fixed") else 9]).to("sim")
+    """
+    with Terminal(write(tmp_path / "lookup.py", source), cwd=tmp_path, PYTHONPATH=str(ROOT)) as terminal:
+        terminal.see("paused before").command("break 1", "● 1").press("c").see("exception in", "device-side assert")
+        (tmp_path / "fixed").touch()
+        terminal.press("r").see("paused before").press("c", "1").see("after 1", "breakpoint 1", "[:, :]")
+        assert terminal.press("q").ends() == 0
+    eventually(lambda: not processes())
+
+
 def test_from_python_in_a_repl():
     with Terminal("-q", program=[sys.executable], cwd=ROOT, PYTHONBREAKPOINT="tdebug.breakpoint") as terminal:
         terminal.see(">>>").press("import tdebug, torch; net = torch.nn.Linear(3, 2); secret = 4242\n")
