@@ -6,6 +6,9 @@ import torch
 from torch import nn
 
 import tdebug
+from tdebug.diagnosis import diagnose
+from tdebug.engine.again import Rerun
+from tdebug.tensors.internals import Quiet
 
 
 def net(forward, **parts):
@@ -45,3 +48,16 @@ def named(report, kind, *phrases, module=..., marked=True):
 
 def batch(rows=8, features=6):
     return torch.randn(rows, features)
+
+
+def recorded(driver):
+    driver.finish()
+    return driver.session.recording
+
+
+def diagnosis(driver):
+    """At the end of the run."""
+    session, recording = driver.session, recorded(driver)
+    reruns = [Rerun(session.engine, snapshot) for snapshot in session.engine.recorder.snapshots]
+    with Quiet():
+        return diagnose(recording, reruns, False, session.launch.ignore)

@@ -1,4 +1,5 @@
 import numpy
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -164,3 +165,78 @@ def test_a_failure_on_a_guessed_input_is_not_the_users_bug(debug):
     finding = driver.finish()["finding"]
     assert finding["severity"] == "note"
     assert finding["message"].startswith("On a guessed input") and "-i" in finding["hint"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x.masked_fill(torch.ones(8, 6).triu(1), 0),
+        lambda self, x: x.double().masked_fill_(torch.ones(8, 6).triu(1), 0),
+        lambda self, x: x.masked_fill(mask=torch.ones(8, 6).triu(1).long(), value=0),
+        lambda self, x: torch.where(torch.ones(8, 6).triu(1), x, 0.0),
+        lambda self, x: x.masked_select(torch.ones(8, 6).triu(1)),
+        lambda self, x: ~torch.ones(8, 6).triu(1),
+        lambda self, x: (x > 0) & torch.ones(8, 6).triu(1),
+    ],
+)
+def test_a_mask_that_is_not_bool(forward):
+    finding = named(check(net(forward), batch()), "exception", "needs a bool mask", marked=False)
+    assert ".bool()" in finding.hint
+
+
+@pytest.mark.parametrize(
+    ("forward", "phrase"),
+    [
+        (lambda self, x: x.long().mean(), "mean needs floats, but got int64"),
+        (lambda self, x: x.long().softmax(1), "softmax needs floats"),
+        (lambda self, x: x.long().add_(x), "int64 together with float32"),
+        (lambda self, x: F.cross_entropy(x, torch.zeros(8)), "needs int64 indices, but got float32"),
+        (lambda self, x: F.mse_loss(x, x[:, :4]), "cannot combine [8, 6] with [8, 4]"),
+        (lambda self, x: x.double() + x[:, :4], "cannot combine"),
+        (lambda self, x: x.requires_grad_().numpy(), "NumPy cannot take"),
+        (lambda self, x: nn.LSTM(6, 2)(x.double()), "float64 together with float32"),
+        (lambda self, x: F.binary_cross_entropy(x.sigmoid(), x), "takes probabilities as its target"),
+        (lambda self, x: x.view_as(x[:4]), "cannot make [4, 6]"),
+    ],
+)
+def test_the_operands_say_what_was_wrong(forward, phrase):
+    finding = check(net(forward), batch()).findings[0]
+    assert finding.kind == "exception" and phrase in finding.message
+
+
+def test_the_users_own_words_are_not_read():
+    def forward(self, x):
+        raise RuntimeError("index out of range: dtype, device and nan")  # here
+
+    assert explained(forward, batch(), fc=nn.Linear(6, 2).double()).message.startswith("RuntimeError: index")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda h, x: torch.cat([h.relu(), x], 1),
+        lambda h, x: torch.cat([x, F.linear(h, torch.ones(2, 6))], -1),
+        lambda h, x: torch.cat([h, h], 1),
+        lambda h, x: torch.cat([h.unsqueeze(1), x], 1),
+        lambda h, x: F.binary_cross_entropy_with_logits(h, x),
+    ],
+)
+def test_a_stray_squeeze_is_named_behind_the_op_that_it_breaks(use):
+    def forward(self, x):
+        return use(self.fc(x).squeeze(), x)
+
+    finding = named(
+        check(net(forward, fc=nn.Linear(6, 6)), batch(1)), "exception", "Give squeeze the axis", marked=False
+    )
+    assert (
+        f"squeeze (test_exceptions.py:{forward.__code__.co_firstlineno + 1}), which made [6] from [1, 6]"
+        in finding.message
+    )
+
+
+def test_the_op_that_dropped_an_axis_before_a_cat():
+    def forward(self, x):
+        scores = self.fc(x).squeeze().sigmoid()
+        return torch.cat([x, scores], 1)  # here
+
+    explained(forward, batch(), "comes from squeeze", "made [8] from [8, 1]", fc=nn.Linear(6, 1))

@@ -191,3 +191,77 @@ def test_a_model_that_cannot_learn_at_all():
         return nn.functional.mse_loss(prediction, x)
 
     named(check(net(forward, fc=nn.Linear(6, 6)), batch()), "no-gradient", "No parameter has a gradient")
+
+
+def test_the_indices_are_the_cut_and_not_a_comparison_beside_them():
+    def forward(self, x):
+        best, where = self.a(x).topk(2)  # here
+        where = where.masked_fill(best < -1e9, 0)
+        return self.b(x) * x.gather(1, where)
+
+    named(check(two_layers(forward), batch(), loss=square), "no-gradient", "result of topk")
+
+
+class HandwrittenNorm(nn.Module):
+    def forward(self, x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-12).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("norm", "phrase"),
+    [
+        (lambda: nn.LayerNorm(16, eps=1e-12), "1 of the 8 rows constant"),
+        (lambda: nn.RMSNorm(16, eps=1e-12), "1 of the 8 rows 0"),
+        (lambda: nn.GroupNorm(2, 16, eps=1e-12), "2 of the 16 rows constant"),
+        (lambda: net(lambda self, x: nn.functional.normalize(x, eps=1e-6)), "1 of the 8 rows 0"),
+        (HandwrittenNorm, "spread as small as 1e-6"),
+    ],
+)
+def test_a_constant_row_in_a_norm_is_blamed_and_not_the_depth(device, norm, phrase):
+    layers = [part for _ in range(3) for part in (nn.Linear(16, 16), norm())]
+    for layer in layers[::2]:
+        nn.init.zeros_(layer.bias)
+    x = batch(8, 16)
+    x[3] = 0
+    report = check(nn.Sequential(*layers).to(device), x.to(device))
+    assert "eps" in named(report, "exploding-gradient", phrase, module="1", marked=False).hint
+
+
+@pytest.mark.parametrize(("width", "kind"), [(8, "vanishing-gradient"), (256, "exploding-gradient")])
+def test_batchnorm_over_two_values_is_blamed_and_not_the_depth(width, kind):
+    layers = [part for _ in range(10) for part in (nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU())]
+    report = check(nn.Sequential(*layers, nn.Linear(width, 2)), batch(2, width))
+    assert named(report, kind, "only two values", "larger batch", marked=False).op == "batch_norm"
+
+
+def test_depth_is_still_blamed_beside_an_ordinary_norm():
+    layers = [nn.Linear(6, 6) for _ in range(10)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=5)
+    named(
+        check(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), *layers), batch()),
+        "exploding-gradient",
+        "fan_in",
+        marked=False,
+    )
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.start = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.spare = nn.Linear(6, 6)  # here
+        self.prepare()
+
+    def prepare(self):
+        nn.init.zeros_(self.spare.bias)
+
+    def init_state(self, x):
+        return self.start(x)
+
+    def forward(self, x, state=None):
+        return self.cell(x + (self.init_state(x) if state is None else state))
+
+
+def test_a_method_builds_if_only_the_constructor_calls_it_whatever_its_name():
+    named(check(Recurrent(), batch(), batch()), "unused-module", module="spare")

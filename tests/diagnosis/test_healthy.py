@@ -296,11 +296,11 @@ def batch_statistics():
 
 @healthy
 def handwritten_batchnorm():
-    class MyBatchNorm(nn.Module):
+    class Whiten(nn.Module):
         def forward(self, x):
             return (x - x.mean(0)) / (x.var(0) + 1e-5).sqrt()
 
-    return check(nn.Sequential(nn.Linear(6, 6), MyBatchNorm()), batch())
+    return check(nn.Sequential(nn.Linear(6, 6), Whiten()), batch())
 
 
 @healthy
@@ -333,6 +333,75 @@ def frozen_layers_hidden_in_a_list():
 def a_function_that_closes_over_a_model():
     model = mlp(6, 8, 2)
     return check(lambda x: model(x) * 2, batch())
+
+
+def selector(pick):
+    model = net(lambda self, x: self.head(x.gather(1, pick(self, x))), score=nn.Linear(6, 6), head=nn.Linear(3, 2))
+    return check(model, batch(), loss=square)
+
+
+@healthy
+def selector_under_no_grad():
+    return selector(torch.no_grad()(lambda self, x: self.score(x).topk(3).indices))
+
+
+@healthy
+def selector_that_is_detached():
+    return selector(lambda self, x: self.score(x).detach().softmax(1).argsort(1)[:, :3])
+
+
+def one_expert(mix):
+    model = net(lambda self, x: mix(self.gate(x), self.expert(x)), gate=nn.Linear(6, 1), expert=mlp(6, 8, 6))
+    return check(model, torch.randn(4, 5, 6), loss=square)
+
+
+@healthy
+def one_expert_in_a_stack():
+    return one_expert(lambda scores, out: (scores.softmax(-1).unsqueeze(-1) * torch.stack([out], 2)).sum(2))
+
+
+@healthy
+def one_expert_in_a_loop():
+    return one_expert(lambda scores, out: sum(scores.softmax(-1)[..., n : n + 1] * out for n in range(1)))
+
+
+@healthy
+def one_expert_in_an_einsum():
+    return one_expert(lambda scores, out: torch.einsum("...e,...de->...d", scores.softmax(-1), out[..., None]))
+
+
+@healthy
+def one_expert_chosen_by_topk():
+    return one_expert(lambda scores, out: scores.softmax(-1).topk(1).values * out)
+
+
+@healthy
+def one_expert_chosen_before_the_softmax():
+    return one_expert(lambda scores, out: scores.topk(1).values.softmax(-1) * out)
+
+
+@healthy
+def softmax_over_rows_and_then_columns():
+    return check(
+        net(lambda self, x: self.fc(x).softmax(1).mT.contiguous().softmax(1), fc=nn.Linear(6, 5)), torch.randn(4, 5, 6)
+    )
+
+
+@healthy
+def sigmoid_that_caps_logits():
+    def loss(output):
+        return F.binary_cross_entropy_with_logits(30 * output.sigmoid() - 15, torch.ones(8, 2))
+
+    return check(mlp(6, 2), batch(), loss=loss)
+
+
+@healthy
+def handwritten_loss_on_negative_logits():
+    def forward(self, x):
+        scores = self.fc(x) + -9
+        return (scores.clamp(min=0) + (-scores.abs()).exp().log1p()).mean()
+
+    return check(net(forward, fc=nn.Linear(6, 20)), batch())
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -241,3 +241,72 @@ def test_a_chain_deeper_than_the_recursion_limit():
 def test_masks_and_values_that_reach_nothing_are_no_fault(forward):
     report = check(net(forward, fc=nn.Linear(6, 6)), batch(), loss=lambda out: square(out.clamp(-9, 9)))
     assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("residual", [lambda x, branch: x + branch, lambda x, branch: branch + x, torch.maximum])
+def test_the_layer_that_made_a_nan_first_is_blamed(device, residual):
+    def forward(self, x):
+        hidden = (torch.arange(3) == self.row)[:, None].to(x.device)
+        h = self.fc(x)
+        return residual(x, (h @ h.mT).masked_fill(hidden, -math.inf).softmax(-1) @ x)  # here
+
+    # The later layers make NaNs of their own, in earlier rows.
+    model = nn.Sequential(*(net(forward, fc=nn.Linear(4, 4), row=row) for row in (2, 1, 0)))
+    named(check(model.to(device), torch.randn(2, 3, 4).to(device)), FORWARD, "scores of that row", module="0")
+
+
+def test_the_first_of_two_independent_nans_is_blamed():
+    def forward(self, x):
+        first = x.log()  # here
+        second = x.sqrt()
+        return second, second + first
+
+    named(check(net(forward), batch()), FORWARD, "log made")
+
+
+IGNORED = torch.full((8,), -100)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out: F.cross_entropy(out, IGNORED),
+        lambda out: nn.CrossEntropyLoss(ignore_index=0, label_smoothing=0.1)(out, IGNORED * 0),
+        lambda out: F.nll_loss(out.log_softmax(1), IGNORED),
+        lambda out: F.cross_entropy(out, IGNORED, reduction="sum") / (IGNORED != -100).sum(),
+        lambda out: F.cross_entropy(out, IGNORED, reduction="none").sum() / 0,
+        lambda out: (out[:, 0] * (IGNORED > 0)).sum() / (IGNORED > 0).float().sum(),
+    ],
+)
+def test_a_mean_over_no_labels_is_not_told_to_add_an_epsilon(loss):
+    finding = named(check(mlp(6, 3), batch(), loss=loss), FORWARD, "over nothing", marked=False)
+    assert "eps" not in finding.hint
+
+
+def raises_in_its_own_words(self, x):
+    h = self.fc(x).sqrt()  # here
+    if not h.isfinite().all():
+        raise ValueError("kaputt")
+
+
+def asserts(self, x):
+    h = self.fc(x).sqrt()  # here
+    assert (h == h).all(), "kaputt"
+
+
+def samples_from_it(self, x):
+    h = self.fc(x).sqrt()  # here
+    return torch.multinomial(h, 1)
+
+
+@pytest.mark.parametrize("forward", [raises_in_its_own_words, asserts, samples_from_it])
+def test_a_test_of_values_is_traced_whatever_it_says(forward):
+    finding = named(check(net(forward, fc=nn.Linear(6, 3)), batch()), FORWARD, "sqrt made NaN")
+    assert [other.kind for other in finding.consequences] == ["exception"]
+
+
+def test_an_exception_beside_a_nan_is_not_put_down_to_it():
+    def forward(self, x):
+        return x.log() @ x  # here
+
+    named(check(net(forward), batch()), "exception", "cannot combine")

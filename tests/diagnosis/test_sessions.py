@@ -167,3 +167,22 @@ def test_a_script_whose_loss_has_no_graph(tmp_path):
     assert [(finding["kind"], finding["op"], finding["line"]) for finding in reply["findings"]] == [
         ("exception", "argmax", 4)
     ]
+
+
+@pytest.mark.parametrize("frozen_at", [0, 1])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_frozen_layer_in_a_recorded_run_is_no_fault(train, frozen_at, autocast):
+    def script():
+        model = mlp(6, 8, 2, act=nn.Tanh)
+        optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+        for step in range(4):
+            model[0].requires_grad_(step < frozen_at)
+            optimizer.zero_grad()
+            with torch.autocast("cpu", enabled=autocast):
+                loss = square(model(batch()))
+            loss.backward()
+            optimizer.step()
+
+    driver = train(script, record=True)
+    driver("break 2 if step == 2", "continue")
+    assert driver("findings")["findings"] == []

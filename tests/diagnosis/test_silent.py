@@ -47,7 +47,55 @@ def test_a_broadcast_explains_the_mixing_that_it_causes():
         return self.a(x) + self.b(x).sum(1)  # here
 
     finding = named(check(net(forward, a=nn.Linear(6, 1), b=nn.Linear(6, 3)), batch()), "silent-broadcast")
-    assert all(other.kind == "batch-mixing" for other in finding.consequences)
+    assert [other.kind for other in finding.consequences] == ["batch-mixing"]
+
+
+def test_a_broadcast_into_an_unknown_op_is_a_note():
+    model = net(lambda self, x: torch.fft.rfft(self.fc(x) - x[:, 0]).abs().mean(), fc=nn.Linear(6, 1))
+    (finding,) = check(model, batch()).findings
+    assert (finding.kind, finding.severity) == ("silent-broadcast", "note") and "fft_rfft" in finding.message
+
+
+def test_a_lookup_for_each_sample_is_no_table_of_frequencies():
+    def forward(self, x):
+        return (self.fc(x) * self.schedule[LABELS]).mean()  # here
+
+    model = net(forward, fc=nn.Linear(6, 1))
+    model.register_buffer("schedule", torch.rand(3))
+    named(check(model, batch()), "silent-broadcast")
+
+
+def test_a_layer_norm_over_the_wrong_axis_is_no_batchnorm():
+    def forward(self, x):
+        return ((x - x.mean(0)) / x.std(0))[:, 0]  # here
+
+    named(check(nn.Sequential(nn.Linear(6, 6), net(forward)), torch.randn(4, 5, 6)), "batch-mixing")
+
+
+@pytest.mark.parametrize(
+    "join", [lambda a, b: torch.cat([a, b], 1), lambda a, b: (a + b) / 2, lambda a, b: torch.stack([a, b], 1)[:, 0]]
+)
+def test_softmax_of_two_heads_before_cross_entropy(join):
+    def forward(self, x):
+        return F.cross_entropy(join(self.a(x).softmax(1), self.b(x).softmax(1)), LABELS)  # here
+
+    named(check(net(forward, a=nn.Linear(6, 3), b=nn.Linear(6, 3)), batch()), "double-softmax")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: w * x,
+        lambda w, x: (w.squeeze(-1)[:, None] @ x)[:, 0],
+        lambda w, x: torch.einsum("bti,btd->bid", w, x),
+    ],
+)
+def test_a_single_weight_that_chooses_no_expert(use):
+    def forward(self, x):
+        weights = self.score(x).softmax(-1)  # here
+        return use(weights, x)
+
+    named(check(net(forward, score=nn.Linear(6, 1)), torch.randn(4, 5, 6)), "degenerate-softmax")
 
 
 def softmax_over_the_batch(self, x):

@@ -1,7 +1,5 @@
 """degenerate-softmax: a softmax over an axis of size 1."""
 
-from collections.abc import Iterator
-
 from tdebug.diagnosis.analysis.axes import class_axis, consumed_axes, size_history
 from tdebug.diagnosis.analysis.dataflow import DataflowIndex, in_library
 from tdebug.diagnosis.analysis.op_table import MOVES, Op
@@ -61,8 +59,9 @@ def _weighs_alternatives(index: DataflowIndex, softmax: Call, before: list[Call]
     carriers = list(index.reached_from(softmax.outputs(), _CARRIES_WEIGHTS))
     products = [op for op, _ in carriers if is_op(op, Op.MULTIPLY | Op.PRODUCT) and len(data_operands(op)) > 1]
     after = index.reached_from([value for op in products for value in op.outputs()], Op.COPY | Op.RESHAPE)
+    sums = [(op, value) for op, value in after if is_op(op, Op.SUM)]
     choices = [(op, op.inputs()[0]) for op in before if is_op(op, Op.SCAN)]
-    uses: Iterator[int] = (
-        value.layout.shape[axis] for op, value in [*choices, *carriers, *after] for axis in consumed_axes(op, value)
+    sizes = (
+        value.layout.shape[axis] for op, value in [*choices, *carriers, *sums] for axis in consumed_axes(op, value)
     )
-    return bool(products) and 1 in uses
+    return bool(products) and 1 in sizes

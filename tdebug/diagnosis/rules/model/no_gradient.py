@@ -149,7 +149,7 @@ def _judge(index: DataflowIndex, cut: Call, fate: Fate, weights: list[Weight]) -
         return "note", "That is normal in a discriminator's step."
     if index.root_of[cut.id].training and not any(_is_training(index, weight) for weight in weights):
         return "note", "They are in eval mode, so they are probably frozen on purpose."
-    if Fate.CONTINUOUS not in fate and (is_op(cut, Op.STOP) or not cut.grad_enabled):
+    if Fate.CONTINUOUS not in fate and (is_op(cut, Op.STOP) or not cut.grad_enabled or in_library(cut.file)):
         return "note", "They only choose indices or a mask, which would pass no gradient in any case."
     if is_op(cut, Op.ESCAPE | Op.FLAT | Op.FROM_DATA) or fate & (Fate.TRAINS | Fate.JOINS):
         return "warning", ""
