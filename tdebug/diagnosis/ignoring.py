@@ -1,12 +1,9 @@
 """`--ignore KIND[:PATTERN]`."""
 
-import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from tdebug.protocol.views import Finding
-
-_WRAPPERS = re.compile(r"^module\.|_orig_mod\.")  # What DDP and `torch.compile` add to a path.
+from tdebug.recording.patterns import matches_names
 
 
 def ignored(finding: Finding, ignore: Sequence[str]) -> bool:
@@ -19,9 +16,4 @@ def ignored(finding: Finding, ignore: Sequence[str]) -> bool:
 
 
 def _matches(pattern: str, finding: Finding) -> bool:
-    root, slash, rest = pattern.partition("/")
-    if slash and not fnmatchcase(finding.root or "", root):
-        return False
-    pattern = rest if slash else pattern
-    candidates = [] if finding.module is None else [finding.module, _WRAPPERS.sub("", finding.module), *finding.classes]
-    return any(name == pattern or fnmatchcase(name, pattern) for name in candidates)
+    return finding.module is not None and matches_names(pattern, finding.root or "", finding.module, finding.classes)

@@ -14,7 +14,7 @@ from tdebug.recording.log import Call, Pass, Recording
 from tdebug.recording.values import Value
 
 MESSAGE_LIMIT = 400
-TWO_VALUES = (
+MORE_VALUES = (
     "Give it more values: use a larger batch or input, or a norm over other axes, such as LayerNorm or GroupNorm."
 )
 
@@ -76,8 +76,8 @@ def norm_finding(recording: Recording, kind: str, severity: Severity, symptom: s
     return finding_at(recording, first.op, kind, severity, message, first.hint, details)
 
 
-def two_values(norm: Call) -> str:
-    return f"takes each mean and variance of {shape(norm.inputs()[0])} over only two values"
+def few_values(norm: Call, number: int) -> str:
+    return f"takes each mean and variance of {shape(norm.inputs()[0])} over only {count(number, 'value')}"
 
 
 def mebibytes(nbytes: int) -> str:

@@ -150,16 +150,16 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     )
 
 
-def views(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Views that cover the tensor in index order, each of at most `limit` elements."""
-    if tensor.numel() <= limit:
+def views(tensor: Tensor, limit: int, whole_axes: int = 0) -> Iterator[Tensor]:
+    """Views that cover the tensor in index order, of up to `limit` elements. Its last `whole_axes` are never cut."""
+    if tensor.numel() <= limit or tensor.dim() <= whole_axes:
         if tensor.numel():
             yield tensor
     elif tensor.shape[0] == 1:
-        yield from views(tensor[0], limit)
+        yield from views(tensor[0], limit, whole_axes)
     else:
         for part in tensor.split(max(1, limit // (tensor.numel() // tensor.shape[0]))):
-            yield from views(part, limit)
+            yield from views(part, limit, whole_axes)
 
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:

@@ -6,9 +6,6 @@ import torch
 from torch import nn
 
 import tdebug
-from tdebug.diagnosis import diagnose
-from tdebug.engine.again import Rerun
-from tdebug.tensors.internals import Quiet
 
 
 def net(forward, **parts):
@@ -57,7 +54,6 @@ def recorded(driver):
 
 def diagnosis(driver):
     """At the end of the run."""
-    session, recording = driver.session, recorded(driver)
-    reruns = [Rerun(session.engine, snapshot) for snapshot in session.engine.recorder.snapshots]
-    with Quiet():
-        return diagnose(recording, reruns, False, session.launch.ignore)
+    driver.finish()
+    driver("findings")
+    return driver.session.run.diagnosed

@@ -231,7 +231,7 @@ def test_a_constant_row_in_a_norm_is_blamed_and_not_the_depth(device, norm, phra
 def test_batchnorm_over_two_values_is_blamed_and_not_the_depth(width, kind):
     layers = [part for _ in range(10) for part in (nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU())]
     report = check(nn.Sequential(*layers, nn.Linear(width, 2)), batch(2, width))
-    assert named(report, kind, "only two values", "larger batch", marked=False).op == "batch_norm"
+    assert named(report, kind, "only 2 values", "larger batch", marked=False).op == "batch_norm"
 
 
 def test_depth_is_still_blamed_beside_an_ordinary_norm():

@@ -126,23 +126,21 @@ def test_samples_are_seen_to_meet_in_a_result_that_is_too_large_to_log(monkeypat
     named(check(net(forward, fc=nn.Linear(6, 500)), torch.randn(4, 9, 6)), "batch-mixing", "softmax")
 
 
-def test_the_checks_leave_no_tensor_to_the_collector(debug):
+@pytest.mark.parametrize("failing_call", [None, 3, 5, 7])
+def test_the_checks_leave_no_tensor_to_the_collector(debug, failing_call):
     made = []
 
     def forward(self, x):
         h = self.fc(x)
-        made.extend([weakref.ref(x), weakref.ref(h)])
-        if not self.training and len(made) > 12:
-            raise ValueError("the last extra run fails")
+        made.append((weakref.ref(x), weakref.ref(h)))
+        if len(made) == failing_call:
+            raise ValueError("this extra run fails")
         return h.softmax(0) if h.sum() < 1e9 else h
 
     driver = debug(net(forward, fc=nn.Linear(6, 3)), batch())
-    driver.finish()
-    gc.collect()
     gc.disable()
     try:
-        for _ in range(2):
-            diagnosis(driver)
-        assert len(made) > 14 and [tensor() for tensor in made[2:]] == [None] * len(made[2:])
+        assert len(diagnosis(driver).skipped) == (failing_call is not None)
+        assert {tensor() is None for pair in made[1:] for tensor in pair} == {True}
     finally:
         gc.enable()

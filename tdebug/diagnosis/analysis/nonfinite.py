@@ -186,7 +186,7 @@ def _is_deliberate(link: Link) -> bool:
     if op.kind == "module":  # Its ops are unknown. A mask gives only -inf, and an overflow seldom does.
         tensor = read(link.value)
         if tensor is None or tensor.is_complex():
-            return float((link.value.extremes or [math.inf])[-1]) < math.inf
+            return (link.value.range() or [math.inf])[-1] < math.inf
         return not count_where(tensor, lambda block: ~(block < math.inf))
     if is_op(op, Op.LOGARITHM) and not is_op(
         op, Op.SOFTMAX | Op.ARITHMETIC

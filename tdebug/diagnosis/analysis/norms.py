@@ -60,4 +60,4 @@ def count_constant(norm: Call, groups: Groups) -> int | None:
         else:
             spread = block.var(last, correction=0) if is_op(norm, Op.CENTRES) else block.square().mean(last)
         counts.append((spread <= eps).count_nonzero())
-    return int(torch.stack(counts).sum())
+    return int(sum(counts))

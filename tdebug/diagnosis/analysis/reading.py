@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.recording.values import Value
+from tdebug.tensors.layout import views
 from tdebug.tensors.statistics import unravel
 
 Index = tuple[int, ...]
@@ -29,7 +30,7 @@ def read(value: Value) -> Tensor | None:
 
 def finiteness_known(value: Value) -> bool:
     """`Value.finite()` is also true when nothing is known."""
-    return not value.layout.floating or value.stats is not None or value.extremes is not None or not value.missing()
+    return not value.layout.floating or value.stats is not None or bool(value.range()) or value.summary() is not None
 
 
 def norm_of(value: Value | None) -> float | None:
@@ -46,13 +47,7 @@ def norm_of(value: Value | None) -> float | None:
 
 def blocks(tensor: Tensor, whole_axes: int = 0) -> Iterator[Tensor]:
     """Views that cover a tensor in index order. Its last `whole_axes` axes are never cut."""
-    if tensor.numel() <= BLOCK or tensor.dim() <= whole_axes:
-        yield tensor
-    elif tensor.shape[0] == 1:
-        yield from blocks(tensor[0], whole_axes)
-    else:
-        for part in tensor.split(max(1, BLOCK * tensor.shape[0] // tensor.numel())):
-            yield from blocks(part, whole_axes)
+    return views(tensor, BLOCK, whole_axes)
 
 
 def widened(block: Tensor) -> Tensor:
@@ -64,7 +59,7 @@ def widened(block: Tensor) -> Tensor:
 
 def count_where(tensor: Tensor, test: Callable[[Tensor], Tensor]) -> int:
     """It waits for the device once."""
-    return int(torch.stack([test(widened(block)).count_nonzero() for block in blocks(tensor)]).sum())
+    return int(sum(test(widened(block)).count_nonzero() for block in blocks(tensor)))
 
 
 @dataclass

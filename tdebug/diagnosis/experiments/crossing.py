@@ -94,7 +94,7 @@ class OpLog(TorchFunctionMode):
 def _noise(before: Tensor, tolerance: float) -> float:
     """The largest change that rounding can explain."""
     limits = torch.finfo(before.dtype)
-    sizes = (widened(block).abs() for block in blocks(before) if block.numel())
+    sizes = (widened(block).abs() for block in blocks(before))
     # A mask's fill value says nothing of the scale.
     scale = max((float(size.where(size < limits.max / 2, 0).max()) for size in sizes), default=0.0)
     return max(tolerance, min(4 * limits.eps, 0.25)) * scale
@@ -107,7 +107,7 @@ def _changed(before: Tensor, after: Tensor) -> Tensor:
 def largest_change(before: Tensor, after: Tensor) -> float:
     """0 if rounding can explain every difference."""
     largest = 0.0
-    for old, new in zip(blocks(before), blocks(after)) if before.numel() else ():
+    for old, new in zip(blocks(before), blocks(after)):
         change = (widened(old) - widened(new.to(old.device))).abs_()
         largest = max(largest, float(change.nan_to_num_(math.inf, math.inf).max()))
     return largest if largest > _noise(before, 1e-4) else 0.0

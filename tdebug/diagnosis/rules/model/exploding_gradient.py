@@ -10,7 +10,7 @@ from tdebug.diagnosis.analysis.norms import count_constant, eps_of, groups_of
 from tdebug.diagnosis.analysis.op_table import ELEMENTWISE, MOVES, Op
 from tdebug.diagnosis.analysis.ops import is_op, operands
 from tdebug.diagnosis.analysis.reading import norm_of
-from tdebug.diagnosis.messages import TWO_VALUES, about_gradients, figure, finding_at, norm_finding, shape, two_values
+from tdebug.diagnosis.messages import MORE_VALUES, about_gradients, few_values, figure, finding_at, norm_finding, shape
 from tdebug.diagnosis.rule import Context, Rule
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Finding
@@ -19,6 +19,7 @@ from tdebug.recording.log import Call
 KIND = "exploding-gradient"
 EXPLODED = 1e4  # Both the gain through the layers, and the norm of the largest parameter gradient.
 ENORMOUS = 1e9  # A parameter gradient's norm that is a fault at any depth.
+FEW_VALUES = 4  # So few are often nearly equal by chance.
 LARGE_GAIN = 100  # More than a norm gives to any input of ordinary scale.
 _LARGER_EPS = "Use a larger eps, or keep its input from being constant: initialise tokens and embeddings with noise."
 
@@ -84,8 +85,10 @@ def _amplifies(index: DataflowIndex, op: Call) -> Suspect | None:
     groups, gain = groups_of(op), index.gain(op, op.inputs()[0])
     if groups is None or gain is None or gain < 2:
         return None
-    if groups.size == 2 and is_op(op, Op.CENTRES):
-        return Suspect(op, gain, f"{two_values(op)}, and divides by their difference, which can be tiny", TWO_VALUES)
+    if groups.size <= FEW_VALUES and is_op(op, Op.CENTRES):
+        return Suspect(
+            op, gain, f"{few_values(op, groups.size)}, and divides by their spread, which can be tiny", MORE_VALUES
+        )
     constant = count_constant(op, groups) if gain >= ONSET else 0
     ending = f"so that only eps={figure(eps_of(op))} keeps its divisor from 0"
     if constant:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from tdebug.diagnosis.analysis.arithmetic import formula, numbers_at
 from tdebug.diagnosis.analysis.elements import element, first_bad
 from tdebug.diagnosis.analysis.nonfinite import find_cause
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import facts, is_op, operands
+from tdebug.diagnosis.arithmetic import formula, numbers_at
 from tdebug.diagnosis.messages import (
     about_gradients,
     figure,

@@ -4,7 +4,7 @@ import ast
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tdebug.diagnosis.analysis import arithmetic
+from tdebug.diagnosis import arithmetic
 from tdebug.diagnosis.analysis.lineage import input_name, lineage
 from tdebug.diagnosis.analysis.nonfinite import Link, find_cause
 from tdebug.diagnosis.analysis.op_table import Op

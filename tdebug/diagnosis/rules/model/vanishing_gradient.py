@@ -9,7 +9,7 @@ from tdebug.diagnosis.analysis.magnitudes import ONSET, Suspect, is_gradual, sus
 from tdebug.diagnosis.analysis.norms import groups_of
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import facts, is_op
-from tdebug.diagnosis.messages import TWO_VALUES, about_gradients, figure, finding_at, norm_finding, two_values
+from tdebug.diagnosis.messages import MORE_VALUES, about_gradients, few_values, figure, finding_at, norm_finding
 from tdebug.diagnosis.rule import Context, Rule
 from tdebug.protocol.views import Finding, Severity
 from tdebug.recording.log import Call
@@ -64,4 +64,4 @@ def _damps(index: DataflowIndex, op: Call) -> Suspect | None:
     gain = index.gain(op, op.inputs()[0]) if groups and groups.size == 2 else None
     if not gain or gain > 0.5:
         return None
-    return Suspect(op, gain, f"{two_values(op)}, which become about -1 and 1 whatever they were", TWO_VALUES)
+    return Suspect(op, gain, f"{few_values(op, 2)}, which become about -1 and 1 whatever they were", MORE_VALUES)
