@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 
+from tdebug.tensors import devices
 from tests.support import Driver
 
 # `make test-gpu` sets this. Torch takes one accelerator in a process, so the stand-in is then left out.
@@ -35,6 +36,7 @@ def accelerator():
     simdevice.reset()
     yield ACCELERATOR
     simdevice.reset()
+    assert not devices.any_failed()  # This also makes tdebug forget a failure, which a real device never recovers from.
 
 
 @pytest.fixture(params=["cpu", ACCELERATOR])

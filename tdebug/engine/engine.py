@@ -306,8 +306,7 @@ class Engine:
         visitor = guard.visit if guard else None
         state = ThreadState(RECORD if recorded else SUSPENDED, visitor)
         extra_run = ExtraRun(threading.get_ident(), visitor, recorded)
-        # TorchScript optimises, and so changes bits, after a count of calls.
-        with internals.Quiet(), internals.default_autograd(), internals.optimized_execution(False):
+        with internals.Quiet(), internals.default_autograd(), internals.uncompiled():
             rng = devices.RngState()
             try:
                 with self._swapped(state, TrainingLoop(self.loop.step), extra_run):

@@ -107,3 +107,8 @@ def some(items: Iterable[object], limit: int = 8) -> str:
     """A list for a one-line message."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    """As `-i` takes it."""
+    return "x".join(map(str, shape)) or "()"

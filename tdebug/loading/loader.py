@@ -15,13 +15,13 @@ import numpy
 import torch
 from torch import nn
 
-from tdebug.loading import expressions
 from tdebug.loading.errors import describe, headline, some, user_code
 from tdebug.loading.inputs.examples import examples_of
 from tdebug.loading.inputs.factory import InputFactory
 from tdebug.loading.inputs.resolver import InputResolver
 from tdebug.loading.inputs.specs import float_dtype
 from tdebug.loading.signatures import forward_of, name_of
+from tdebug.loading.source import expressions
 from tdebug.loading.source.importing import fresh_imports
 from tdebug.loading.targets import OpenedTarget, open_target
 from tdebug.loading.weights.checkpoint import Checkpoint, load_weights

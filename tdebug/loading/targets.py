@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from tdebug.loading import expressions
 from tdebug.loading.building.builder import BuiltModel, ModelBuilder
 from tdebug.loading.building.constructor import Constructor
 from tdebug.loading.building.discovery import is_builder
@@ -22,6 +21,7 @@ from tdebug.loading.errors import MissingArguments, did_you_mean, existing_file,
 from tdebug.loading.inputs.examples import ExampleInputs
 from tdebug.loading.inputs.factory import Inputs
 from tdebug.loading.memory import MemoryGuard, require_fit
+from tdebug.loading.source import expressions
 from tdebug.loading.source.importing import ParsedFile
 from tdebug.loading.source.model_file import ModelFile
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, archive_kind

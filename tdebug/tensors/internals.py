@@ -23,7 +23,6 @@ _SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # Whether `never_co
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 current_frame = sys._getframe
-optimized_execution: Callable[[bool], Any] = torch.jit.optimized_execution  # type: ignore[attr-defined]
 set_eval_frame: Callable[[Any], Any] = _frames.set_eval_frame
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -125,6 +124,14 @@ def _has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Leave the compilers' caches and counts alone. TorchScript optimises, and so changes bits, after a few calls."""
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        yield
 
 
 def default_device() -> torch.device | None:

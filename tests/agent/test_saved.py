@@ -73,8 +73,8 @@ def tour(driver):
 
 
 @pytest.mark.parametrize("options", [{}, {"loss_fn": torch.sum}, {"memory": 9000}], ids=["guess", "loss", "evicting"])
-def test_a_reopened_run_gives_the_same_figures(debug, reopen, model, options):
-    live = debug(model, torch.randn(2, 3, 8, requires_grad=True), **options)
+def test_a_reopened_run_gives_the_same_figures(debug, reopen, model, device, options):
+    live = debug(model.to(device), torch.randn(2, 3, 8).to(device).requires_grad_(), **options)
     live.finish()
     looks = (lambda d: [d.text("grads"), d.text("calls"), d.text("graph")]) if "memory" in options else tour
     before = looks(live)

@@ -7,6 +7,7 @@ import threading
 import warnings
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -16,6 +17,26 @@ from torch.utils import checkpoint
 from tests.models import Net, image
 
 SCENARIOS = {}
+
+
+# These make CPU tensors or modules inside `forward`, or need kernels that the stand-in accelerator lacks.
+CPU_ONLY = {
+    "writes_through_data_and_numpy",
+    "fused_encoder_with_padding",
+    "packed_rnn",
+    "lazy_modules",
+    "modules_made_in_forward",
+    "unusual_tensors",
+}
+
+
+def build(name, device):
+    """A scenario's model and input, on a device."""
+    if device != "cpu" and name in CPU_ONLY:
+        pytest.skip("it runs only on the CPU")
+    torch.manual_seed(0)
+    model, x = SCENARIOS[name]()
+    return model.to(device), x.detach().to(device).requires_grad_(x.requires_grad)
 
 
 def scenario(make):
@@ -109,7 +130,7 @@ def checkpoint_selective():
 
 def _inside(context):
     def body(self, x):
-        with context():
+        with context(x.device.type):
             y = self.net(x)
         return self.last(y.float().clone())
 
@@ -118,17 +139,17 @@ def _inside(context):
 
 @scenario
 def autocast():
-    return _inside(partial(torch.autocast, "cpu", torch.bfloat16))
+    return _inside(lambda device: torch.autocast(device, torch.bfloat16))
 
 
 @scenario
 def inference_mode():
-    return _inside(torch.inference_mode)
+    return _inside(lambda device: torch.inference_mode())
 
 
 @scenario
 def default_device():
-    return _inside(partial(torch.device, "cpu"))
+    return _inside(torch.device)
 
 
 @scenario
@@ -138,7 +159,7 @@ def own_function_mode():
             result = func(*args, **(kwargs or {}))
             return result * 2 if func is functional.linear else result
 
-    return _inside(Doubling)
+    return _inside(lambda device: Doubling())
 
 
 @scenario

@@ -7,7 +7,7 @@ from tests.models import Net, image, square
 
 
 def zero_channel(tensor):
-    return tensor.index_fill(1, torch.tensor([1]), 0)
+    return tensor.index_fill(1, torch.tensor([1], device=tensor.device), 0)
 
 
 def on_output(module, change):
@@ -32,12 +32,12 @@ EDITS = [
 
 
 @pytest.mark.parametrize(("commands", "hook"), EDITS, ids=[commands[-1] for commands, _ in EDITS])
-def test_an_edit_is_what_a_hook_would_have_done(debug, commands, hook):
-    reference = Net()
+def test_an_edit_is_what_a_hook_would_have_done(debug, device, commands, hook):
+    reference = Net().to(device)
     hook(reference)
-    square(reference(image())).backward()
-    model = Net()
-    run = debug(model, image(), loss_fn=square)
+    square(reference(image().to(device))).backward()
+    model = Net().to(device)
+    run = debug(model, image().to(device), loss_fn=square)
     run(*commands)
     run.finish()
     assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in zip(model.parameters(), reference.parameters()))
@@ -106,3 +106,14 @@ def test_ops_and_torchscript_unfold_into_aten_calls(debug):
     assert sorted(labels) == ["aten.addmm", "aten.t", "aten.view", "aten.view"]
     assert "TorchScript" in [run("until 1"), run.text("info")][1]
     assert "aten._softmax" in [row["label"] for row in run("unfold")["calls"]]
+
+
+def test_an_op_under_autocast_unfolds_as_it_ran(debug):
+    def body(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.last(self.first(x))
+
+    run = debug(Custom(body, first=nn.Linear(4, 4), last=nn.Linear(4, 4)), torch.ones(2, 4))
+    run("until first", "stepi", "unfold")
+    calls = run.session.recording.calls.values()
+    assert [call.result.layout.dtype for call in calls if call.name == "aten.addmm"] == ["bfloat16"]

@@ -41,8 +41,11 @@ def test_reusing_an_evicted_copy_spares_a_view_that_is_still_held():
 
 
 def test_a_tensor_over_the_budget_is_read_where_it_lives(debug):
-    run = debug(deep(1), torch.randn(256, 64), memory=1000)
-    assert run("layer", "values")["window"]["cells"] and run.session.recording.store.used <= 1000
+    model, x = deep(1), torch.randn(256, 64)
+    expected = model[0][0](x)[0, 0].item()
+    run = debug(model, x, memory=1000)
+    assert float(run("layer", "values")["window"]["cells"][0][0]) == pytest.approx(expected, abs=1e-3)
+    assert run.session.recording.store.used <= 1000
 
 
 def test_the_oldest_calls_are_dropped_visibly(debug, monkeypatch):
@@ -51,9 +54,13 @@ def test_the_oldest_calls_are_dropped_visibly(debug, monkeypatch):
     run = debug(model, torch.randn(2, 64), loss_fn=square)
     run.finish()
     assert len(run.session.recording.calls) <= 100 and run("calls")["dropped"] >= 200
-    assert "were dropped" in run.text("calls") and run(
-        "graph", "grads", "findings", "back", "select 59.0", "info grad_in"
-    )
+    assert "were dropped" in run.text("calls") and "Tanh 59.1" in run.text("graph")
+    assert run("findings")["findings"] == [] and run("back")["stop"]["history"]
+    run.finish()
+    norms = {row["name"]: row["norm"] for row in run("grads")["gradients"]}
+    assert norms["59.0.weight"] == pytest.approx(model[59][0].weight.grad.norm().item())
+    run("select 59.0")
+    torch.testing.assert_close(run.tensor("grad_out").sum(0), model[59][0].bias.grad)
     assert model[0][0].weight.grad is not None
 
 

@@ -160,8 +160,9 @@ class Names:
         own = [each for each in passes if run.recording.step_of(each) == place.step]
         if own:
             return self._tensors.tensor_of(own[-1].loss)
-        # Inside a module, a variable of that name is of this step. Anywhere else, it may be the last step's.
-        has_own = place.frame and place.call and place.call.parent is not None and "loss" in place.frame.f_locals
+        # Inside the model, a variable of that name is of this step. Anywhere else, it may be the last step's.
+        roots = run.engine.main_stack[:1]
+        has_own = place.frame and roots and place.frame is not roots[0].frame and "loss" in place.frame.f_locals
         if place.is_condition and not has_own and not run.recording.has_pass_in(place.step):
             raise LossPending("this step has no loss yet")
         if passes and not place.is_condition:

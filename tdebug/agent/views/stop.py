@@ -49,6 +49,6 @@ def _tensors_at(run: Run, event: Event, call: Call) -> list[TensorInfo]:
 def describe_model(run: Run) -> ModelSummary | None:
     if (model := run.model) is None:
         return None
-    first = next(model.parameters(), None)
+    first = next(iter(run.engine.modules.tree_of(model, None).parameters), None)
     where = [] if first is None else [str(first.device), str(first.dtype).removeprefix("torch.")]
     return ModelSummary(type(model).__name__, "train" if model.training else "eval", *where)

@@ -12,7 +12,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Call
 from tdebug.recording.structure import freeze, rebuild
 from tdebug.recording.values import Value
-from tdebug.tensors import internals
+from tdebug.tensors import devices, internals
 
 
 class _AtenTracer(internals.TorchDispatchMode):
@@ -39,10 +39,18 @@ def unfold_aten(engine: Engine, call: Call) -> None:
         args, kwargs = rebuild((call.args, call.kwargs or {}), _operand)
         engine.recording.structure_version += 1
         try:
-            with _AtenTracer(engine.recorder, call):
+            with devices.autocast(_autocast_of(call)), _AtenTracer(engine.recorder, call):
                 function(*args, **kwargs)
         except Exception as error:  # noqa: BLE001 - any op may refuse its recorded arguments; the user is told.
             raise Refusal(f"running it again raised {type(error).__name__}: {error}") from None
+
+
+def _autocast_of(call: Call) -> dict[str, torch.dtype]:
+    """An op's autocast is not recorded. But if it took float32 and gave a half type, autocast was on or is harmless."""
+    if not any(value.layout.dtype == "float32" for value in [*call.inputs(), *(call.state or {}).values()]):
+        return {}
+    halves = [value.layout for value in call.outputs() if value.layout.dtype in ("float16", "bfloat16")]
+    return {torch.device(layout.device).type: getattr(torch, layout.dtype) for layout in halves}
 
 
 def _operand(value: Value) -> Tensor:

@@ -1,6 +1,5 @@
 """The one way to call a root again: unrecorded, for a check, or recorded, to see inside one that was watched."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -40,8 +39,6 @@ def _as_first_called(engine: Engine, snapshot: Snapshot, recorded: bool) -> Iter
         stack.enter_context(snapshot.default_device or nullcontext())
         stack.enter_context(devices.autocast(snapshot.autocast))
         stack.enter_context(torch.set_grad_enabled(snapshot.call.grad_enabled))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         # DistributedDataParallel would wait for the other ranks, and DataParallel's threads would go unrecorded.
         parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         yield module.module if parallel else module  # type: ignore[misc]

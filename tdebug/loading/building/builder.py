@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.loading import expressions, questions
+from tdebug.loading import questions
 from tdebug.loading.building.constructor import Constructor, is_config_name
 from tdebug.loading.building.discovery import ConstructorCall, ModelDiscovery, is_builder, resolve
 from tdebug.loading.building.forms import FormMaker
 from tdebug.loading.errors import MissingArguments, Unavailable, describe, did_you_mean, headline, root_cause, some
 from tdebug.loading.memory import isolated
 from tdebug.loading.signatures import name_of, parameters_of, required_of, takes_any_keyword
-from tdebug.loading.source import syntax
+from tdebug.loading.source import expressions, syntax
 from tdebug.loading.source.model_file import CodeBlock, ModelFile
 from tdebug.loading.source.placeholders import reason_of, reasons_behind
 from tdebug.loading.weights.checkpoint import Hyperparameters

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from tdebug.loading import expressions
 from tdebug.loading.building.discovery import is_model_class
 from tdebug.loading.errors import MissingArguments, did_you_mean, some
 from tdebug.loading.signatures import name_of, parameters_of, required_of, takes_any_keyword
+from tdebug.loading.source import expressions
 from tdebug.loading.weights.checkpoint import Hyperparameters
 from tdebug.protocol.options import Refusal
 

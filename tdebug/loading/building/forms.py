@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from tdebug.loading import expressions, questions
+from tdebug.loading import questions
 from tdebug.loading.building.constructor import Constructor, is_config_name
 from tdebug.loading.building.neighbours import NearbyFiles, SuggestedValue, compared_words, constants
 from tdebug.loading.building.suggestions import Values, candidate_values, search_values
 from tdebug.loading.errors import MissingArguments, describe, some
 from tdebug.loading.signatures import annotation_text, name_of, parameters_of
-from tdebug.loading.source import syntax
+from tdebug.loading.source import expressions, syntax
 from tdebug.loading.source.model_file import ModelFile
 from tdebug.protocol.options import FormField, LoadOptions, Refusal
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tdebug.loading.inputs.specs import shape_text
+from tdebug.loading.errors import shape_text
 
 BATCH = 2  # BatchNorm refuses 1
 _LENGTH = 8

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdebug.loading import expressions
 from tdebug.loading.errors import user_code
 from tdebug.loading.inputs import specs
 from tdebug.loading.inputs.candidates import layers_of
 from tdebug.loading.inputs.dry_run import DryRun, DryRunner, InputKey, map_tensors
 from tdebug.loading.inputs.specs import TensorSpec
 from tdebug.loading.memory import isolated, require_room
+from tdebug.loading.source import expressions
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, read_tensors
 from tdebug.protocol.options import Refusal
 

@@ -4,8 +4,7 @@ import numpy
 import torch
 from PIL import Image, ImageOps
 
-from tdebug.loading.errors import existing_file, headline
-from tdebug.loading.inputs.specs import shape_text
+from tdebug.loading.errors import existing_file, headline, shape_text
 from tdebug.protocol.options import Refusal
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}

@@ -6,9 +6,10 @@ import re
 import time
 from collections.abc import Callable, Iterator
 
+from tdebug.loading.errors import shape_text
 from tdebug.loading.inputs.candidates import BATCH
 from tdebug.loading.inputs.dry_run import DryRun
-from tdebug.loading.inputs.specs import parse_shape, shape_text
+from tdebug.loading.inputs.specs import parse_shape
 
 Guess = tuple[str, ...]  # one input spec for each unknown parameter
 

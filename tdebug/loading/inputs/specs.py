@@ -55,10 +55,6 @@ def float_dtype(flag: str, word: str | None) -> torch.dtype | None:
     return dtype
 
 
-def shape_text(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape)) or "()"
-
-
 def parse_shape(text: str) -> tuple[int, ...] | None:
     text = text.strip().removeprefix("torch.Size")
     while text[:1] + text[-1:] in ("()", "[]"):

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-from tdebug.loading import expressions
 from tdebug.loading.errors import MissingArguments, describe, did_you_mean, headline, short_path, some, user_code
 from tdebug.loading.memory import SMALL_MODEL, MemoryGuard
-from tdebug.loading.source import syntax
+from tdebug.loading.source import expressions, syntax
 from tdebug.loading.source.importing import ParsedFile, import_file
 from tdebug.loading.source.placeholders import reason_of
 from tdebug.loading.source.slicing import Slicer, Statement, pruned, statements_of

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdebug.loading.errors import some, user_code
-from tdebug.loading.inputs.specs import shape_text
+from tdebug.loading.errors import shape_text, some, user_code
 from tdebug.loading.tensor_files import read_tensors
 from tdebug.protocol.options import Refusal
 

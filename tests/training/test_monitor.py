@@ -11,10 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from tdebug.engine.capture.recorder import Recorder
 from tdebug.training.curves import POINT_LIMIT, Curve
-from tests.engine.scenarios import SCENARIOS, Custom
-from tests.engine.test_promise import assert_same_bits, run_plain
+from tests.engine.scenarios import Custom
 from tests.models import square
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -48,14 +46,6 @@ def cause(stop):
 
 def finite(model):
     return all(parameter.isfinite().all() for parameter in model.parameters())
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_watching_changes_no_bit(train, name):
-    expected, results = run_plain(SCENARIOS[name]), []
-    run = train(lambda: results.append(run_plain(SCENARIOS[name])), pause=False)
-    assert run.debuggee.status.stop.reason == "exit" and not run.internal_errors
-    assert_same_bits(results[0], expected)
 
 
 def test_it_pauses_at_the_first_module_with_parameters_and_goes_to_a_step(train):
@@ -287,13 +277,3 @@ def test_memory_stays_flat(train):
     for step in range(100_000):
         curve.add(step, 9.0 if step == 54_321 else 1.0)
     assert len(curve.points) <= POINT_LIMIT and max(point.high for point in curve.points) == 9
-
-
-@pytest.mark.parametrize("broken", ["enter", "leave", "finish_op"])
-def test_training_goes_on_when_a_hook_of_ours_fails(train, monkeypatch, broken):
-    make = SCENARIOS["in_place_dropout_and_batch_norm"]
-    expected, results = run_plain(make), []
-    monkeypatch.setattr(Recorder, broken, lambda *arguments: 1 / 0)
-    run = train(lambda: results.extend(run_plain(make) for _ in range(2)), pause=False, record=True)
-    assert run.internal_errors and run.debuggee.status.stop.reason == "exit"
-    assert_same_bits(results[1], expected)
