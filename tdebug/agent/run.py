@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.compare import Difference
 from tdebug.diagnosis import diagnose
+from tdebug.diff import Difference
 from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.engine import Engine, Host, Settings
 from tdebug.engine.hooks.install import Hooks

@@ -4,7 +4,7 @@ from tdebug.agent.handlers.context import Context, handles
 from tdebug.agent.views.gradients import gradient_flow
 from tdebug.agent.views.graph import graph_rows
 from tdebug.agent.views.tensors import tensor_info
-from tdebug.compare import Difference
+from tdebug.diff import Difference
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo

@@ -15,7 +15,7 @@ from tdebug.agent.session import Session
 from tdebug.agent.targets.diff.worker import Job, Word
 from tdebug.agent.targets.file import FileTarget
 from tdebug.agent.targets.saved import stand_in
-from tdebug.compare import Difference
+from tdebug.diff import Difference
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.recording import tdb

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdebug.agent.session import Session
 from tdebug.agent.targets.diff import weights
 from tdebug.agent.targets.model import as_module, run_model
-from tdebug.compare import align, measure, paired
+from tdebug.diff import align, measure, paired
 from tdebug.engine.capture.state_guard import ModuleStateGuard
 from tdebug.loading import Loaded, float_dtype, load, some, user_code
 from tdebug.protocol.options import LoadOptions

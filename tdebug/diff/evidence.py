@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from tdebug.compare.alignment import Match
-from tdebug.compare.gaps import measure
+from tdebug.diff.alignment import Match
+from tdebug.diff.gaps import measure
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 

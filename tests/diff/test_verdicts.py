@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdebug.compare import Difference
+from tdebug.diff import Difference
 from tdebug.protocol.options import Refusal
-from tests.compare.nets import Apply, Original, around, first, resnet, tokens
+from tests.diff.nets import Apply, Original, around, first, resnet, tokens
 from tests.support import pretrained
 
 HALVES = [torch.bfloat16, torch.float16]

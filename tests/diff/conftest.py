@@ -8,7 +8,7 @@ import torch
 
 from tdebug.agent.targets import embedded
 from tdebug.agent.targets.model import run_model
-from tdebug.compare import Difference
+from tdebug.diff import Difference
 from tdebug.protocol.launch import Launch
 from tdebug.recording import tdb
 from tdebug.tensors.internals import Quiet

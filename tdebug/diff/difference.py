@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tdebug.compare.alignment import Match, align
-from tdebug.compare.evidence import Evidence, Run
-from tdebug.compare.gaps import Gap, arranged
-from tdebug.compare.meter import Meter, Reading
-from tdebug.compare.verdicts import Inflow, backward_limit, forward_limit, rule
+from tdebug.diff.alignment import Match, align
+from tdebug.diff.evidence import Evidence, Run
+from tdebug.diff.gaps import Gap, arranged
+from tdebug.diff.meter import Meter, Reading
+from tdebug.diff.verdicts import Inflow, backward_limit, forward_limit, rule
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Comparison, Pair, Phase
 from tdebug.recording.log import Recording

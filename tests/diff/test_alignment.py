@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from tdebug.compare import align
+from tdebug.diff import align
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import ModuleInfo, Recording
-from tests.compare.nets import Apply, Original, Port, first, tokens
+from tests.diff.nets import Apply, Original, Port, first, tokens
 
 
 def partners(comparison):

@@ -13,13 +13,13 @@ import pytest
 
 from tdebug.agent.targets import embedded
 from tdebug.agent.targets.diff import worker
-from tdebug.compare import Difference
+from tdebug.diff import Difference
 from tdebug.loading import forget_user_modules
 from tdebug.protocol.launch import DiffOptions, Launch
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.recording import tdb
 from tdebug.supervisor import registry
-from tests.compare.nets import first
+from tests.diff.nets import first
 from tests.support import TDEBUG, commands, replies, tdebug, write
 
 NETS = Path(__file__).with_name("nets.py").read_text()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tdebug.compare.renames import Renames
+from tdebug.diff.renames import Renames
 from tdebug.recording.log import Call, Recording
 
 WINDOW = 32  # Calls that are weighed against each other at once, which keeps the whole near linear.

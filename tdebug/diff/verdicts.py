@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from tdebug.compare.evidence import Evidence
-from tdebug.compare.gaps import Gap
+from tdebug.diff.evidence import Evidence
+from tdebug.diff.gaps import Gap
 
 Verdict = Literal["same", "rounding", "inherited", "diverges", "unknown"]
 

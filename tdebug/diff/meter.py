@@ -1,7 +1,7 @@
 """The tensors that enter and leave a pair of calls, each measured once."""
 
-from tdebug.compare.alignment import Match
-from tdebug.compare.gaps import Gap, Named, measure, paired, pooled
+from tdebug.diff.alignment import Match
+from tdebug.diff.gaps import Gap, Named, measure, paired, pooled
 from tdebug.protocol.views import Phase
 from tdebug.recording.gradients import grad_in, grad_out, parameters_read
 from tdebug.recording.log import Call, Recording
