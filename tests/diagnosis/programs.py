@@ -27,7 +27,9 @@ def square(output):
 def check(model, *args, loss=None, **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return tdebug.check(model, args, kwargs, loss_fn=loss)
+        report = tdebug.check(model, args, kwargs, loss_fn=loss)
+    assert [skipped for skipped in report.skipped if "itself failed" in skipped.reason] == []
+    return report
 
 
 def named(report, kind, *phrases, module=..., marked=True):

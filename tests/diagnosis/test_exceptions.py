@@ -196,6 +196,9 @@ def test_a_mask_that_is_not_bool(forward):
         (lambda self, x: x.requires_grad_().numpy(), "NumPy cannot take"),
         (lambda self, x: nn.LSTM(6, 2)(x.double()), "float64 together with float32"),
         (lambda self, x: F.binary_cross_entropy(x.sigmoid(), x), "takes probabilities as its target"),
+        (lambda self, x: F.cross_entropy(x, torch.zeros(8, 5)), "of one shape, but got [8, 6] and [8, 5]"),
+        (lambda self, x: x.__setitem__(0, torch.arange(3)), "RuntimeError: The expanded size"),
+        (lambda self, x: x.to_sparse().view(-1), "Error: "),
         (lambda self, x: x.view_as(x[:4]), "cannot make [4, 6]"),
     ],
 )

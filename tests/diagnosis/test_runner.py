@@ -13,6 +13,7 @@ from tdebug.diagnosis import diagnose, runner
 from tdebug.diagnosis.analysis import reading
 from tdebug.diagnosis.experiments import crossing
 from tdebug.diagnosis.rules import RULES
+from tdebug.tensors import devices
 from tests.diagnosis.programs import batch, check, diagnosis, mlp, named, net, recorded, square
 
 
@@ -72,6 +73,12 @@ def test_a_model_that_cannot_be_called_again_says_so(debug):
 def test_why_a_check_did_not_run(debug, model, rows, launch, kind, reason):
     found = diagnosis(debug(model(), batch(rows), **launch))
     assert reason in skipped(found)[kind] and kind not in found.checked
+
+
+def test_a_model_is_not_called_again_without_room_for_it(debug, monkeypatch):
+    driver = debug(mlp(6, 100), batch())
+    monkeypatch.setattr(devices, "free_host_memory", lambda: 8 * 100 * 4)
+    assert "not enough free memory" in skipped(diagnosis(driver))["batch-mixing"]
 
 
 @pytest.mark.parametrize("axis", [0, 1])

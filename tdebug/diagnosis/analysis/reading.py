@@ -28,6 +28,10 @@ def read(value: Value) -> Tensor | None:
     return tensor if tuple(tensor.shape) == value.layout.shape else None
 
 
+def nbytes(value: Value) -> int:
+    return value.layout.numel * value.layout.itemsize
+
+
 def finiteness_known(value: Value) -> bool:
     """`Value.finite()` is also true when nothing is known."""
     return not value.layout.floating or value.stats is not None or bool(value.range()) or value.summary() is not None

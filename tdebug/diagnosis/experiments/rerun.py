@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import nn
 from tdebug.diagnosis.analysis.dataflow import DataflowIndex
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import argument, is_op
+from tdebug.diagnosis.analysis.reading import nbytes
 from tdebug.diagnosis.messages import error_text
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Call
@@ -53,11 +55,25 @@ def choose_reruns(index: DataflowIndex, offered: Sequence[Rerun]) -> RerunChoice
             choice.left_out = f"{call.title} writes to a parameter or an older tensor, so it was not called again"
         elif _holds_object((call.args, call.kwargs)):
             choice.left_out = f"{call.title} takes an object that it may change, so it was not called again"
+        elif not _fits(index, call):
+            choice.left_out = f"there is not enough free memory to call {call.title} again"
         else:
             choice.safe.append(rerun)
     if len(choice.safe) > ROOT_LIMIT:
         return RerunChoice(choice.safe[-ROOT_LIMIT:], f"only the last {ROOT_LIMIT} models were called again")
     return choice
+
+
+def _fits(index: DataflowIndex, root: Call) -> bool:
+    """Whether there is room for its largest result twice. A host that runs out may kill the program, and not raise."""
+    largest: dict[str, int] = defaultdict(int)
+    for op in index.ops:
+        given = {value.storage for value in index.reads[op.id]}
+        for value in op.outputs() if index.root_of[op.id] is root else ():
+            if value.storage not in given and not value.layout.kind:
+                largest[value.layout.device] = max(largest[value.layout.device], nbytes(value))
+    free = {name: devices.free_memory(torch.device(name)) for name in largest}
+    return all(room is None or 2 * largest[name] <= room for name, room in free.items())
 
 
 def _is_loss_or_metric(index: DataflowIndex, root: Call) -> bool:

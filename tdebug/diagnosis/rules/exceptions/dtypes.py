@@ -70,7 +70,7 @@ def explain_mask_or_index(recording: Recording, op: Call) -> Explanation | None:
             return Explanation(message, hint, [_origin_of(recording, op, mask, "dtype")])
     for indices in values_in(argument(op, known.indices.argument)) if known.indices else ():
         scores = tensor_argument(op, "input")
-        if is_op(op, Op.EXPECTS_LOGITS) and scores and indices.layout.shape == scores.layout.shape:
+        if is_op(op, Op.EXPECTS_LOGITS) and scores and len(indices.layout.shape) == len(scores.layout.shape):
             continue  # Class probabilities.
         if indices.layout.dtype not in _index_dtypes(op):
             message = f"{op_name(op)} needs int64 indices, but got {indices.layout.dtype} {shape(indices)}."
@@ -90,6 +90,8 @@ def _index_dtypes(op: Call) -> tuple[str, ...]:
 
 
 def explain_dtypes(recording: Recording, op: Call) -> Explanation | None:
+    if is_op(op, Op.SUBSCRIPT) and not values_in(argument(op, "index")):
+        return None  # Assigning to a slice converts the dtype.
     if op.kind == "module":
         given = [*op.inputs(), *(op.state or {}).values()] if _is_torch_layer(op) else []
         values = [value for value in given if value.layout.floating]

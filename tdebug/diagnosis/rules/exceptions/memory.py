@@ -6,10 +6,10 @@ from collections import Counter
 
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import is_op, operands
+from tdebug.diagnosis.analysis.reading import nbytes
 from tdebug.diagnosis.messages import count, listing, mebibytes, op_name, place, shape
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
 from tdebug.recording.log import Call, Failure, Recording
-from tdebug.recording.values import Value
 
 LARGE_BROADCAST = 16  # Times the size of the largest operand.
 _TRAINING = "Use a smaller batch with gradient accumulation, autocast, or torch.utils.checkpoint on the largest blocks."
@@ -41,10 +41,6 @@ def explain_out_of_memory(recording: Recording, failure: Failure, call: Call | N
     return Explanation(message, _TRAINING, details)
 
 
-def _nbytes(value: Value) -> int:
-    return value.layout.numel * value.layout.itemsize
-
-
 def _large_broadcast(op: Call) -> str:
     given = operands(op) if is_op(op, Op.POINTWISE | Op.PAIRED) else []
     aligned = itertools.zip_longest(*(reversed(value.layout.shape) for value in given), fillvalue=1)
@@ -63,11 +59,11 @@ def _largest_results(recording: Recording, step: int, device: str) -> list[str]:
         if op.kind == "op" and op.step == step:
             given = {value.storage for value in op.inputs()}
             made = [value for value in op.outputs() if value.storage not in given and value.layout.device == device]
-            by_line[op.file, op.line, op.name] += sum(map(_nbytes, made))
+            by_line[op.file, op.line, op.name] += sum(map(nbytes, made))
             first.setdefault((op.file, op.line, op.name), op)
     if not by_line.total():
         return []
-    largest = [f"{mebibytes(nbytes)} from {place(first[line])}" for line, nbytes in by_line.most_common(3) if nbytes]
+    largest = [f"{mebibytes(size)} from {place(first[line])}" for line, size in by_line.most_common(3) if size]
     total = mebibytes(by_line.total())
     return [
         f"This step's recorded ops made {total} of results, some freed since. By line, the most is {listing(largest)}."
@@ -75,5 +71,5 @@ def _largest_results(recording: Recording, step: int, device: str) -> list[str]:
 
 
 def _parameter_sizes(recording: Recording) -> list[str]:
-    sizes = ((model.name, sum(map(_nbytes, model.parameters.values()))) for model in recording.models)
-    return [f"The parameters of {name} take {mebibytes(nbytes)}." for name, nbytes in sizes if nbytes]
+    sizes = ((model.name, sum(map(nbytes, model.parameters.values()))) for model in recording.models)
+    return [f"The parameters of {name} take {mebibytes(size)}." for name, size in sizes if size]

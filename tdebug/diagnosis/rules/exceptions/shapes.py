@@ -25,6 +25,8 @@ _NAME_THE_AXIS = "Give squeeze the axis to drop: with no argument it drops every
 
 
 def explain_shapes(recording: Recording, call: Call) -> Explanation | None:
+    if any(value.layout.stride is None for value in call.inputs()):
+        return None  # Sparse and nested tensors have rules of their own.
     if call.kind == "module":
         found = _sequence_layer(recording, call)
     else:
@@ -247,8 +249,10 @@ def _reshape(recording: Recording, op: Call) -> Explanation | None:
 def _class_loss(recording: Recording, op: Call) -> Explanation | None:
     scores, labels = op.inputs()[0], argument(op, "target")
     sizes = scores.layout.shape
-    if not isinstance(labels, Value) or labels.layout.floating or len(sizes) < 2:
+    if not isinstance(labels, Value) or len(sizes) < 2:
         return None
+    if labels.layout.floating:
+        return _same_shape(recording, op)
     wanted, given = (sizes[0], *sizes[2:]), labels.layout.shape
     if given == wanted:
         return None
