@@ -118,8 +118,16 @@ def listing(items: Sequence[str], limit: int = 4) -> str:
 def place(call: Call) -> str:
     """Such as `softmax in attn (net.py:19)`."""
     inside = f" in {call.path}" if call.path and call.kind != "module" else ""
-    line = f" ({os.path.basename(call.file)}:{call.line})" if call.file else ""
-    return f"{op_name(call)}{inside}{line}"
+    return f"{op_name(call)}{inside}{at_line(call.file, call.line)}"
+
+
+def at_line(file: str | None, line: int | None) -> str:
+    """Such as ` (net.py:19)`, or nothing."""
+    return f" ({os.path.basename(file)}:{line})" if file else ""
+
+
+def earlier_cause(cause: Finding) -> str:
+    return f"The cause is earlier{at_line(cause.file, cause.line)}: {cause.message}"
 
 
 def op_name(call: Call) -> str:

@@ -1,9 +1,7 @@
 """Explains a device-side assert. The device cannot be read after it, so only the copies on the host can tell."""
 
-import os
-
 from tdebug.diagnosis.analysis.ops import facts, tensor_argument
-from tdebug.diagnosis.messages import listing, op_name, place
+from tdebug.diagnosis.messages import at_line, earlier_cause, listing, op_name, place
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
 from tdebug.diagnosis.rules.exceptions.indices import explain_bounds, explain_index, lookups
 from tdebug.diagnosis.rules.model.nonfinite_forward import trace_values
@@ -23,8 +21,8 @@ def explain_failed_device(recording: Recording, failure: Failure, raiser: Call |
         if found := explain_index(recording, op) or _explain_values(recording, op):
             found.message = f"{op_name(op)} failed the device. {found.message}"
             if (op.file, op.line) != (failure.file, failure.line) and failure.file:
-                where = f"{os.path.basename(failure.file)}:{failure.line}"
-                found.details.append(f"The error was raised later, at {where}, as a device reports its errors late.")
+                where = at_line(failure.file, failure.line)
+                found.details.append(f"The error was raised later{where}, as a device reports its errors late.")
             found.details.append(_UNUSABLE)
             found.blame = op
             return found
@@ -57,8 +55,6 @@ def _checked_on_device(op: Call) -> list[Value]:
 def _explain_values(recording: Recording, op: Call) -> Explanation | None:
     found = explain_bounds(recording, op)
     if found and (cause := trace_values(recording, op.inputs())):
-        found.details.append(
-            f"The cause is earlier ({os.path.basename(cause.file or '')}:{cause.line}): {cause.message}"
-        )
+        found.details.append(earlier_cause(cause))
         found.hint = cause.hint
     return found

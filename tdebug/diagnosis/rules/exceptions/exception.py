@@ -1,10 +1,9 @@
 """exception: explains an error by the operands of the op that raised it."""
 
-import os
 from collections.abc import Iterator
 
 from tdebug.diagnosis.ignoring import ignored
-from tdebug.diagnosis.messages import depends_on_input, error_text, finding_at, move, operand_lines
+from tdebug.diagnosis.messages import depends_on_input, earlier_cause, error_text, finding_at, move, operand_lines
 from tdebug.diagnosis.rule import Context, Needs, Rule
 from tdebug.diagnosis.rules.exceptions import autograd, device, dtypes, indices, memory, shapes
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
@@ -54,8 +53,7 @@ def explain_failure(recording: Recording) -> Finding:
     else:
         details = [*found.details, *details, raised]
     if cause := nonfinite_behind_failure(recording):
-        where = f" ({os.path.basename(cause.file)}:{cause.line})" if cause.file else ""
-        details.insert(0, f"The cause is earlier{where}: {cause.message}")
+        details.insert(0, earlier_cause(cause))
         found.hint = cause.hint
     finding = finding_at(recording, found.blame or call, KIND, "error", found.message, found.hint, details)
     if not (found.blame or (failure.node and finding.file)) and failure.file:

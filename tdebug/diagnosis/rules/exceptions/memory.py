@@ -7,7 +7,7 @@ from collections import Counter
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import is_op, operands
 from tdebug.diagnosis.analysis.reading import nbytes
-from tdebug.diagnosis.messages import count, listing, mebibytes, op_name, place, shape
+from tdebug.diagnosis.messages import at_line, count, listing, mebibytes, op_name, shape
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
 from tdebug.recording.log import Call, Failure, Recording
 
@@ -53,17 +53,15 @@ def _large_broadcast(op: Call) -> str:
 
 def _largest_results(recording: Recording, step: int, device: str) -> list[str]:
     """Views and in-place results take no new memory."""
-    by_line: Counter[tuple[str | None, int | None, str]] = Counter()
-    first: dict[tuple[str | None, int | None, str], Call] = {}
+    by_line: Counter[str] = Counter()
     for op in recording.calls.values():
         if op.kind == "op" and op.step == step:
             given = {value.storage for value in op.inputs()}
             made = [value for value in op.outputs() if value.storage not in given and value.layout.device == device]
-            by_line[op.file, op.line, op.name] += sum(map(nbytes, made))
-            first.setdefault((op.file, op.line, op.name), op)
+            by_line[f"{op_name(op)}{at_line(op.file, op.line)}"] += sum(map(nbytes, made))
     if not by_line.total():
         return []
-    largest = [f"{mebibytes(size)} from {place(first[line])}" for line, size in by_line.most_common(3) if size]
+    largest = [f"{mebibytes(size)} from {line}" for line, size in by_line.most_common(3) if size]
     total = mebibytes(by_line.total())
     return [
         f"This step's recorded ops made {total} of results, some freed since. By line, the most is {listing(largest)}."

@@ -93,6 +93,8 @@ def _describe_cut(index: DataflowIndex, flow: Downstream, cut: Call, weights: li
     if cut.id in flow.rewrapped:
         how = f"{op_name(cut)} reads a result that was wrapped anew, as by nn.Parameter(x) or Variable(x)"
         hint = "Use the result itself."
+    elif _is_selector(cut, fate):
+        hint = "To train them, give their scores a loss of their own, or weigh what they choose by them."
     severity, doubt = _judge(index, cut, fate, weights)
     message = f"{how}, so no gradient reaches {listing([weight.value.name for weight in weights])}."
     # The line that turned gradients off, or wrapped the result, belongs to the module around the call.
@@ -134,6 +136,11 @@ def _mechanism(recording: Recording, cut: Call) -> tuple[str, str]:
     return f"The {whole + ' ' if whole else ''}result of {op_name(cut)} has no derivative", soft
 
 
+def _is_selector(cut: Call, fate: Fate) -> bool:
+    """Whether what was cut only chooses indices or a mask, in code that is written to expect no gradient."""
+    return Fate.CONTINUOUS not in fate and (is_op(cut, Op.STOP) or not cut.grad_enabled or in_library(cut.file))
+
+
 def _judge(index: DataflowIndex, cut: Call, fate: Fate, weights: list[Weight]) -> tuple[Severity, str]:
     """How sure it is that the cut is a mistake, and if not sure, why."""
     if not index.passes:
@@ -149,7 +156,7 @@ def _judge(index: DataflowIndex, cut: Call, fate: Fate, weights: list[Weight]) -
         return "note", "That is normal in a discriminator's step."
     if index.root_of[cut.id].training and not any(_is_training(index, weight) for weight in weights):
         return "note", "They are in eval mode, so they are probably frozen on purpose."
-    if Fate.CONTINUOUS not in fate and (is_op(cut, Op.STOP) or not cut.grad_enabled or in_library(cut.file)):
+    if _is_selector(cut, fate):
         return "note", "They only choose indices or a mask, which would pass no gradient in any case."
     if is_op(cut, Op.ESCAPE | Op.FLAT | Op.FROM_DATA) or fate & (Fate.TRAINS | Fate.JOINS):
         return "warning", ""
