@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tdebug.diagnosis import diagnose
+from tdebug.diagnosis import diagnose, with_loop_findings
 from tdebug.diff import Difference
 from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.engine import Engine, Host, Settings
@@ -16,11 +16,15 @@ from tdebug.engine.state import ActiveCall
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import Diagnosis, Finding
+from tdebug.protocol.views import LOOP_KINDS, Diagnosis, Finding
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 from tdebug.training.curves import Curves
+from tdebug.training.findings import LiveFindings
+from tdebug.training.first_batch import FirstBatch
+from tdebug.training.loop.context import LoopContext
+from tdebug.training.loop.observers import loop_observers
 from tdebug.training.monitor import NonfiniteMonitor
 from tdebug.training.readings import Readings
 
@@ -60,8 +64,17 @@ class Run:
         engine = self.engine = Engine(settings, controller, host, main_thread)
         self.hooks = Hooks(engine)
         self.readings = Readings(engine)
-        self.curves, self.monitor = Curves(engine, self.readings), NonfiniteMonitor(engine, self.readings, launch)
-        engine.observers += [self.curves, self.monitor, self.readings]
+        self.findings = LiveFindings(engine, launch)
+        self.curves = Curves(engine, self.readings)
+        self.monitor = NonfiniteMonitor(engine, self.readings, self.findings, launch)
+        self.loop = LoopContext(engine, self.readings, self.findings)
+        self.first_batch = (
+            FirstBatch(engine, launch) if settings.script and launch.script and launch.script.check else None
+        )
+        engine.observers += [self.curves, self.monitor, self.readings, self.findings]
+        engine.observers[:0] = [self.first_batch] if self.first_batch else []
+        if settings.watch:
+            self.watch()
         self.opened: OpenedModel | None = None
         self.saved: tdb.Saved | None = None  # Set if no program is running, and this stands in for one.
         self.difference: Difference | None = None
@@ -75,6 +88,13 @@ class Run:
     @property
     def model(self) -> nn.Module | None:
         return self.opened.model if self.opened else self.engine.model()
+
+    def watch(self) -> None:
+        """Look for NaNs and for faults of the loop from now on."""
+        engine = self.engine
+        engine.settings.watch = True
+        if engine.settings.script and self.loop not in engine.observers:
+            engine.observers[:0] = loop_observers(self.loop, self.monitor)
 
     def stop_at(self, stop: StopPoint) -> None:
         self.live = stop  # Where the program is.
@@ -115,12 +135,28 @@ class Run:
 
     def diagnosis(self) -> Diagnosis:
         if self.diagnosed is None:
-            found = self.saved.diagnosis if self.saved else None
-            if found is None:
-                reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
-                found = diagnose(self.recording, reruns, self.launch.export, self.launch.ignore)
+            found = (self.saved.diagnosis if self.saved else None) or self._diagnose()
             self.diagnosed = Diagnosis(_including(self.live.finding, found.findings), found.checked, found.skipped)
         return self.diagnosed
+
+    def _diagnose(self) -> Diagnosis:
+        settings, fault, launch = self.engine.settings, self.live.finding, self.launch
+        if fault and fault.kind in LOOP_KINDS:
+            fault = None
+        first = self.first_batch.diagnosis if self.first_batch else None
+        if first and not fault:
+            found = first
+        else:
+            reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
+            found = diagnose(self.recording, reruns, launch.export, launch.ignore, settings.script)
+            found.findings = _including(fault, found.findings)
+            if first:
+                known = {(finding.kind, finding.file, finding.line) for finding in found.findings}
+                earlier = [each for each in first.findings if (each.kind, each.file, each.line) not in known]
+                found = Diagnosis(found.findings + earlier, first.checked, first.skipped)
+        if not settings.script:
+            return found
+        return with_loop_findings(found, self.findings.all(), self.loop.updates if settings.watch else None)
 
 
 def _including(fault: Finding | None, findings: list[Finding]) -> list[Finding]:

@@ -20,6 +20,7 @@ from tdebug.engine.engine import Host, Settings
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Request
+from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Recording
 from tdebug.tensors import devices
 from tdebug.tensors.internals import Quiet
@@ -65,6 +66,9 @@ class Session(Host):
         self.run = Run(self.launch, settings, self.controller, self, main_thread)
         self.scope = Scope(self.run, self.scope.variables, self.scope.displayed)
         self._views.clear()
+        self.run.findings.on_change = self._publish_findings
+        if self.server.status.findings:
+            self._publish_findings(None)
         return self.run
 
     def stay_at(self, stop: StopPoint) -> NoReturn:
@@ -140,6 +144,11 @@ class Session(Host):
             options=self.launch.options,
             **self._progress(),
         )
+
+    def _publish_findings(self, new: Finding | None) -> None:
+        self.server.publish(findings=self.run.findings.all())
+        if new and not (self.program.supervised and self.server.has_clients):
+            print(replace(new, rank=self.server.status.rank).one_line(), file=sys.stderr, flush=True)
 
     def _progress(self) -> dict[str, Any]:
         curves = self.run.curves

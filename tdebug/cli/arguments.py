@@ -8,7 +8,7 @@ from tdebug.cli import diff
 from tdebug.cli.model import add_model_options
 from tdebug.cli.parser import Parser, read_text, split_options
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import FINDING_KINDS
+from tdebug.protocol.views import CATCHABLE, FINDING_KINDS
 from tdebug.version import __version__
 
 USAGES = {
@@ -33,6 +33,7 @@ examples:
   tdebug model.py --batch -c 'break blocks.*.attn' -c continue -c 'info out'
   tdebug check model.py
   tdebug run train.py --epochs 3
+  tdebug run --check --steps 200 train.py
   tdebug diff model.py --against='--dtype bf16'
 """
 
@@ -44,12 +45,26 @@ def _size(text: str) -> int:
     return min(1 << 62, int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")))
 
 
+def _require_kind(kind: str, kinds: tuple[str, ...], what: str) -> None:
+    if kind not in kinds:
+        near = difflib.get_close_matches(kind, kinds, 1) or kinds
+        raise argparse.ArgumentTypeError(f"{kind!r} is no {what}; try {', '.join(near)}")
+
+
 def _ignore(text: str) -> str:
-    kind = text.partition(":")[0]
-    if kind not in FINDING_KINDS:
-        near = difflib.get_close_matches(kind, FINDING_KINDS, 1) or FINDING_KINDS
-        raise argparse.ArgumentTypeError(f"{kind!r} is no kind of finding; try {', '.join(near)}")
+    _require_kind(text.partition(":")[0], FINDING_KINDS, "kind of finding")
     return text
+
+
+def _catch(text: str) -> str:
+    _require_kind(text, CATCHABLE, "kind of finding that a run can stop at")
+    return text
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps, such as 100")
+    return int(text)
 
 
 def _commands_in(name: str) -> list[str]:
@@ -114,9 +129,12 @@ def _add_command_options(parser: Parser) -> None:
 
 def _add_run_options(parser: Parser) -> None:
     add = parser.add_argument
+    add("--check", action="store_true", help="no screen: run it, print what is wrong with the loop and the model")
+    add("--steps", type=_steps, metavar="N", help="with --check, end the run after N steps")
+    add("--catch", action="append", default=[], type=_catch, metavar="KIND", help="also stop at this finding, or all")
     add("--no-pause", action="store_true", help="do not stop at the first call")
     add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
-    add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="whether to watch for NaN and Inf")
+    add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="off: look for no NaN or loop fault")
     add("--record", action="store_true", help="keep tensors at every step, not only while stepping")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     add(

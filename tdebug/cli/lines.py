@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from msgspec.structs import asdict, replace
 from rich.console import Console as Printer
 from rich.text import Text
 
@@ -20,6 +21,8 @@ from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
+from tdebug.protocol.views import FINDING_KINDS, Diagnosis, SkippedCheck
+from tdebug.render import reports
 from tdebug.render.text import SUSPECT, TerminalStyle, safe, to_ascii, wrap
 
 
@@ -32,7 +35,8 @@ class LineMode:
         self.failed = False
         self._notes_said: set[str] = set()
         self._at_prompt = False
-        debuggee.on_output = self._program_wrote
+        self._findings_said: set[str] = set()
+        debuggee.on_output, debuggee.on_change = self._program_wrote, self._say_findings
         debuggee.open()
 
     def _program_wrote(self, output: wire.Output) -> None:
@@ -42,6 +46,14 @@ class LineMode:
             stream.buffer.flush()
         except BrokenPipeError:
             return
+
+    def _say_findings(self) -> None:
+        """A program with no supervisor says them itself."""
+        for rank in self.debuggee.ranks:
+            for finding in rank.status.findings if rank.supervised else ():
+                if (line := replace(finding, rank=rank.status.rank).one_line()) not in self._findings_said:
+                    self._findings_said.add(line)
+                    self.write([Text(line)], sys.stderr)
 
     def write(self, lines: list[Text], stream: TextIO | None = None) -> None:
         stream = stream or sys.stdout
@@ -55,7 +67,7 @@ class LineMode:
             print(to_ascii(text) if self.terminal.ascii else text, file=stream)
         stream.flush()
 
-    def start(self) -> None:
+    def start(self, show_fault: bool = True) -> None:
         """Wait for the first stop. Raises Refusal if the target cannot be opened."""
         signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.wait()
@@ -68,7 +80,8 @@ class LineMode:
         self._say_notes()
         if status.stop and status.stop.reason == "fault" and status.kind in ("model", "run"):
             self.failed = True
-            self.write(current_stop(self.console).lines, sys.stderr if self.json else None)
+            if show_fault:
+                self.write(current_stop(self.console).lines, sys.stderr if self.json else None)
 
     def _say_notes(self) -> None:
         for note in self.debuggee.status.notes:
@@ -132,6 +145,30 @@ class LineMode:
             raise Refusal("the model failed on a guessed input, so it was not checked; give its inputs with -i")
         return int(any(finding.severity != "note" for finding in findings) or bool(result.data.get("first_divergence")))
 
+    def check_script(self) -> int:
+        """For `run --check`, once the script has ended or has met its one stop."""
+        debuggee = self.debuggee
+        while (stop := debuggee.status.stop) and stop.reason in ("step", "breakpoint"):  # `tdebug.breakpoint()`.
+            self.run("continue", quiet=True)
+        if debuggee.current.exited:
+            return self._report_lost_script()
+        found = self.report("findings")
+        if debuggee.ended:
+            debuggee.end()  # It may yet print, or fail as it exits.
+            return found or self.exit_status()
+        return found or int(self.failed)
+
+    def _report_lost_script(self) -> int:
+        """It crashed, left by `os._exit`, or never imported torch. Only what it had already found is known."""
+        findings, stop = self.debuggee.status.findings, self.debuggee.current.exit_stop
+        reason = (stop.message if stop else "") or "the script ended without importing torch, or by os._exit"
+        diagnosis = Diagnosis(findings, [], [SkippedCheck(kind, reason) for kind in FINDING_KINDS])
+        if self.json:
+            print(to_json({"version": 1, **asdict(diagnosis)}))
+        else:
+            self.write(reports.diagnosis_lines(diagnosis, self.console.width))
+        return int(any(finding.severity != "note" for finding in findings)) or self.exit_status()
+
     def run_to_end(self) -> None:
         while self.debuggee.status.kind == "model" and (stop := self.debuggee.status.stop):
             if stop.phase == "done" or stop.finding or not self.run("continue", quiet=True).ok:
@@ -150,6 +187,9 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     lines, keep = LineMode(debuggee, options.json, options.ascii, getattr(options, "theme", None)), verb == "attach"
     try:
+        if verb == "run" and options.check:
+            lines.start(show_fault=False)
+            return lines.check_script()
         lines.start()
         if verb == "check":
             lines.run_to_end()

@@ -46,8 +46,9 @@ def _dispatch(verb: str, options: Namespace) -> int:
     if verb in ("attach", "kill"):
         return _attach(verb, options)
     launch = _launch(verb, options)
-    screen = verb != "check" and _has_screen() and not (options.batch or options.json)
-    if verb == "run" and not (options.batch or options.json) and (not screen or "LOCAL_RANK" in os.environ):
+    in_lines = verb == "check" or options.batch or options.json or (verb == "run" and options.check)
+    screen = _has_screen() and not in_lines
+    if verb == "run" and not in_lines and (not screen or "LOCAL_RANK" in os.environ):
         _run_unattended(launch, options.commands)
     folder = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
     return _front_end(verb, [folder], options, screen)
@@ -67,6 +68,8 @@ def _launch(verb: str, options: Namespace) -> Launch:
     if verb == "run":
         launch.script = _script_options(options)
         launch.kind, launch.target = "run", launch.script.argv[0]
+        for kind in options.catch:
+            launch.set_catch(kind, True)
         return launch
     launch.target = extras.sample(options.target) if verb == "demo" else options.target
     launch.options = load_options(launch.target, options)
@@ -84,13 +87,21 @@ def _script_options(options: Namespace) -> ScriptOptions:
     saved = options.save_on_fault and os.path.abspath(os.path.expanduser(options.save_on_fault))
     if saved and not os.access(os.path.dirname(saved), os.W_OK):
         raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
+    if options.steps and not options.check:
+        raise Refusal("--steps is an option of --check; to stop at a step, use: break MODULE if step == N")
+    if options.watch == "off" and (options.check or options.catch):
+        raise Refusal("--check and --catch need the run to be watched, so leave out --watch off")
+    if options.check and options.commands:
+        raise Refusal("--check runs no commands; to run them, use --batch")
     return ScriptOptions(
         argv=argv,
         module=options.module,
-        pause=not (options.no_pause or saved),
+        pause=not (options.no_pause or options.check or saved),
         watch=options.watch != "off",
         record=options.record,
         save_on_fault=saved,
+        check=options.check,
+        steps=options.steps,
     )
 
 

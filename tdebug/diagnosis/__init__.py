@@ -2,9 +2,19 @@
 
 from tdebug.diagnosis.experiments.rerun import Rerun
 from tdebug.diagnosis.ignoring import ignored
+from tdebug.diagnosis.merging import fold, with_loop_findings
 from tdebug.diagnosis.rules.exceptions.exception import explain_failure
 from tdebug.diagnosis.rules.model.nonfinite_backward import trace_gradient
 from tdebug.diagnosis.rules.model.nonfinite_forward import trace_nonfinite
 from tdebug.diagnosis.runner import diagnose
 
-__all__ = ["Rerun", "diagnose", "explain_failure", "ignored", "trace_gradient", "trace_nonfinite"]
+__all__ = [
+    "Rerun",
+    "diagnose",
+    "explain_failure",
+    "fold",
+    "ignored",
+    "trace_gradient",
+    "trace_nonfinite",
+    "with_loop_findings",
+]

@@ -7,20 +7,24 @@ from tdebug.diagnosis.experiments.rerun import Rerun
 from tdebug.diagnosis.ignoring import ignored
 from tdebug.diagnosis.messages import error_text, listing
 from tdebug.diagnosis.rule import Context, Needs, Rule
-from tdebug.diagnosis.rules import RULES
+from tdebug.diagnosis.rules import EXPORT_RULES, RULES
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Diagnosis, Finding, SkippedCheck
+from tdebug.protocol.views import SEVERITIES, Diagnosis, Finding, SkippedCheck
 from tdebug.recording.log import Call, Recording
 from tdebug.tensors import devices
 
 _RULE_OF = {rule.kind: rule for rule in RULES}
-_SEVERITIES = ("error", "warning", "note")
 
 
-def diagnose(recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str]) -> Diagnosis:
+def diagnose(
+    recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str], training: bool = False
+) -> Diagnosis:
+    """`training` leaves out the notes about export."""
     context = Context(DataflowIndex(recording), reruns, export, ignore)
     checked, skipped = [], []
     for rule in RULES:
+        if training and not export and rule in EXPORT_RULES:
+            continue
         if reason := _run(rule, context):
             skipped.append(SkippedCheck(rule.kind, reason))
         else:
@@ -80,7 +84,7 @@ def _hides_ops(call: Call) -> bool:
 def _rank(recording: Recording, finding: Finding) -> tuple[bool, int, int]:
     """A device that has failed or is full comes first, as nothing else that is found explains it."""
     is_device_failure = finding.kind == "exception" and bool(recording.failure and recording.failure.cause)
-    return not is_device_failure, _SEVERITIES.index(finding.severity), RULES.index(_RULE_OF[finding.kind])
+    return not is_device_failure, SEVERITIES.index(finding.severity), RULES.index(_RULE_OF[finding.kind])
 
 
 def _fold(context: Context, ordered: list[Finding]) -> list[Finding]:

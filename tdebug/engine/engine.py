@@ -33,6 +33,7 @@ class Settings:
     watch: bool = True
     script: bool = False  # A whole program, with steps and optimizers, as against one call of a model.
     eager: bool = False
+    step_limit: int | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Engine:
         crowded = self.recorder.tracker.watching and len(self.recording.calls) > WATCHED_CALL_LIMIT
         if self.loop.step_finished or crowded:
             self.notify(lambda observer: observer.history_expires(), frame)
+            if self.loop.step_finished and self.loop.step + 1 == self.settings.step_limit:
+                self.pause(StopPoint("end", self.last_event(), frame=frame, message="--steps ends the run here"))
             keep = keep or self.controller.stepping
         old, new_step = self.recorder, self.loop.call_began()
         young = self.loop.step - old.first_step < WATCHED_STEP_LIMIT
@@ -117,6 +120,8 @@ class Engine:
             old.next_step(self.loop.step)
         if new_step and not self.loop.has_optimizer:  # The script may update its weights by hand.
             self.last_update = self.recording.next_call
+        if new_step:
+            self.tell(lambda observer: observer.step_began())
 
     def begin_root(self, tree: ModuleTree) -> set[int] | None:
         """Choose how much of a root call to record: None for all of it, or else the modules that may yet stop it."""
@@ -258,6 +263,13 @@ class Engine:
             return []
         with internals.Quiet():
             return [finding for observer in self.observers for finding in event(observer)]
+
+    def tell(self, event: Callable[[Observer], None]) -> None:
+        """For an event at which the program cannot stop."""
+        if self.extra_run is None:
+            with internals.Quiet():
+                for observer in self.observers:
+                    event(observer)
 
     def notify(self, event: Callable[[Observer], Iterable[Finding]], frame: FrameType | None) -> None:
         """Tell each observer, and stop for each finding."""

@@ -28,3 +28,18 @@ class Observer:
     def history_expires(self) -> Iterable[Finding]:
         """The last chance to call the earlier roots again: a step or the program ends, or they take too much room."""
         return ()
+
+    def optimizer_ended(self, optimizer: torch.optim.Optimizer) -> Iterable[Finding]:
+        return ()
+
+    def script_ended(self) -> Iterable[Finding]:
+        """It has run to its end, without an exception."""
+        return ()
+
+    # The program cannot stop at these.
+
+    def step_began(self) -> None:
+        pass
+
+    def optimizer_built(self, optimizer: torch.optim.Optimizer) -> None:
+        """Also when it is given another group."""

@@ -1,9 +1,9 @@
 """What a new program process is told to do."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tdebug.protocol.options import LoadOptions
-from tdebug.protocol.views import Breakpoint, Kind
+from tdebug.protocol.views import LOOP_KINDS, Breakpoint, Kind
 
 
 class ScriptOptions(Struct, kw_only=True):
@@ -13,6 +13,8 @@ class ScriptOptions(Struct, kw_only=True):
     watch: bool = True
     record: bool = False
     save_on_fault: str | None = None
+    check: bool = False
+    steps: int | None = None  # With `check`: end the run after this many.
 
 
 class DiffOptions(Struct, kw_only=True):
@@ -34,7 +36,20 @@ class Launch(Struct, kw_only=True):
     eager: bool = False
     ignore: list[str] = []
     export: bool = False
-    catch: bool = True
+    catch: bool = True  # Whether to stop at a NaN or Inf.
+    caught: list[str] = field(default_factory=lambda: ["nonfinite-update"])  # The kinds of loop finding to stop at.
     interactive: bool = True  # False if nobody can ask for `backward EXPR`, so that the graph need not be kept.
     breakpoints: list[Breakpoint] = []  # These two carry over to a new process.
     displays: list[str] = []
+
+    def stops_at(self, kind: str) -> bool:
+        """`kind` is one of `CATCHABLE`."""
+        if kind == "all":
+            return self.catch and all(map(self.stops_at, LOOP_KINDS))
+        return self.catch if kind == "nonfinite" else kind in self.caught
+
+    def set_catch(self, kind: str, on: bool) -> None:
+        if kind in ("nonfinite", "all"):
+            self.catch = on
+        kinds = {"all": LOOP_KINDS, "nonfinite": ["nonfinite-update"]}.get(kind, [kind])
+        self.caught = [other for other in self.caught if other not in kinds] + (list(kinds) if on else [])

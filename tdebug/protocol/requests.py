@@ -67,6 +67,7 @@ class ChangeBreakpoints(Request[None]):
 
 class Catch(Request[bool]):
     on: bool | None
+    kind: str = "nonfinite"
 
 
 class Evaluate(Request[Evaluation]):

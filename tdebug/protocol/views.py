@@ -12,11 +12,41 @@ When = Literal["before", "after"]
 Reason = Literal["step", "breakpoint", "fault", "interrupt", "end", "exit"]
 Severity = Literal["error", "warning", "note"]
 
-FINDING_KINDS = (
-    "nonfinite-forward", "nonfinite-backward", "exception", "no-gradient", "unregistered-module", "unused-module",
-    "dead-units", "vanishing-gradient", "exploding-gradient", "silent-broadcast", "batch-mixing", "double-softmax",
-    "degenerate-softmax", "dropout-in-eval", "export-branch", "export-argument",
-)  # fmt: skip
+SEVERITIES = ("error", "warning", "note")
+MODEL_KINDS = (
+    "nonfinite-forward",
+    "nonfinite-backward",
+    "exception",
+    "no-gradient",
+    "unregistered-module",
+    "unused-module",
+    "dead-units",
+    "vanishing-gradient",
+    "exploding-gradient",
+    "silent-broadcast",
+    "batch-mixing",
+    "double-softmax",
+    "degenerate-softmax",
+    "dropout-in-eval",
+    "export-branch",
+    "export-argument",
+)
+LOOP_KINDS = (
+    "stale-gradient",
+    "erased-gradient",
+    "not-optimized",
+    "training-in-eval",
+    "evaluating-in-train",
+    "lr-collapsed",
+    "update-lost",
+    "clipped-while-scaled",
+    "graph-kept",
+    "repeated-randomness",
+    "nonfinite-update",
+    "divergence",
+)
+FINDING_KINDS = (*MODEL_KINDS, *LOOP_KINDS)
+CATCHABLE = ("nonfinite", "all", *LOOP_KINDS)
 
 
 class Finding(Struct, kw_only=True):
@@ -38,6 +68,12 @@ class Finding(Struct, kw_only=True):
     classes: tuple[str, ...] = ()  # Those of its module, for `--ignore`.
     details: list[str] = []
     consequences: "list[Finding]" = []  # Quoted whole, or Python 3.10 would not resolve it.
+
+    def one_line(self) -> str:
+        """For stderr, when there is no screen."""
+        rank = "" if self.rank is None else f"rank {self.rank}, "
+        where = f", {self.file}:{self.line}" if self.file else ""
+        return f"tdebug: {self.severity}: {self.kind} ({rank}step {self.step}{where}): {self.message} Fix: {self.hint}"
 
 
 class SkippedCheck(Struct):
@@ -139,6 +175,7 @@ class Status(Struct, kw_only=True):
     stop: Stop | None = None
     notes: list[str] = []
     guesses: list[str] = []
+    findings: list[Finding] = []  # Those about the training loop, so far.
     breakpoints: list[Breakpoint] = []
     reconnect: bool = False  # The program is about to start a new process, which will listen in the same folder.
     question: Question | None = None

@@ -95,6 +95,11 @@ def finding_title(finding: Finding) -> list[Text]:
     ]
 
 
+def finding_notice(finding: Finding, width: int) -> list[Text]:
+    """A finding in brief, as it is found."""
+    return flow(finding_title(finding), width) + wrap(finding.message, width, indent="  ")
+
+
 def finding_lines(finding: Finding, width: int, unfolded: bool = False) -> list[Text]:
     lines = flow(finding_title(finding), width)
     if finding.source:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdebug.diagnosis import ignored
+from tdebug.diagnosis.rules.loop import nonfinite_update
 from tdebug.engine.capture.recorder import Recorder
 from tdebug.engine.capture.snapshot import Snapshots
 from tdebug.engine.engine import Engine
@@ -23,6 +24,7 @@ from tdebug.recording.values import Value
 from tdebug.tensors import internals
 from tdebug.tensors.statistics import all_finite
 from tdebug.training import origins
+from tdebug.training.findings import LiveFindings
 from tdebug.training.readings import GradientNorm, Readings, gradients_of, optimizer_follows, unscaled_loss
 
 
@@ -36,8 +38,8 @@ class _Suspect:
 
 
 class NonfiniteMonitor(Observer):
-    def __init__(self, engine: Engine, readings: Readings, launch: Launch) -> None:
-        self._engine, self._readings, self._launch = engine, readings, launch
+    def __init__(self, engine: Engine, readings: Readings, findings: LiveFindings, launch: Launch) -> None:
+        self._engine, self._readings, self._findings, self._launch = engine, readings, findings, launch
         self._suspect: _Suspect | None = None
         self._deliberate: set[int] = set()  # Roots whose NaNs do no harm, by the id of their ModuleInfo.
         self._step = -1
@@ -49,6 +51,10 @@ class NonfiniteMonitor(Observer):
     def active(self) -> bool:
         return self._launch.catch and self._engine.settings.watch
 
+    def gradients_were_finite(self) -> bool:
+        """Whether that is known of those which the optimizer has just applied."""
+        return self.active and not self._faults()
+
     def _faults(self) -> set[Hashable]:
         if self._step != self._engine.loop.step:
             self._step, self._reported = self._engine.loop.step, set()
@@ -59,7 +65,8 @@ class NonfiniteMonitor(Observer):
         if finding is None or ignored(finding, self._launch.ignore) or (fault or finding.call) in self._faults():
             return None
         self._faults().update({fault, finding.call} - {None})
-        return finding
+        # On a device, a bad update is known only now. The program stops for that, as it is the cause.
+        return None if self._findings.stop_is_due_for(nonfinite_update.RULE.kind) else finding
 
     # Forward
 

@@ -27,7 +27,7 @@ WAITING_LIMIT = 1024
 class Readings(Observer):
     """Other observers say which values they need, and are called back once the ranges of those are on the host.
 
-    That is at once on a CPU. It must be the engine's last observer.
+    That is at once on a CPU. It must come after the observers that use it.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -72,6 +72,13 @@ class Readings(Observer):
 
     def optimizer_began(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> Iterable[Finding]:
         return self._settle(wait=True)
+
+    def optimizer_ended(self, optimizer: torch.optim.Optimizer) -> Iterable[Finding]:
+        return self._settle(wait=False)
+
+    def script_ended(self) -> Iterable[Finding]:
+        self.read()
+        return ()
 
     def history_expires(self) -> Iterable[Finding]:
         return self._settle(wait=True)

@@ -146,6 +146,10 @@ class MainController:
             if note not in self._notes_said:
                 self._notes_said.add(note)
                 self._say(note, SUSPECT)
+        for finding in status.findings:
+            if finding.one_line() not in self._notes_said:
+                self._notes_said.add(finding.one_line())
+                self.console.say(reports.finding_notice(finding, self._text_width))
         last_seen = self._stop_seen
         if last_seen != (connection, status.serial) and status.state not in ("loading", "running"):
             self._stop_seen = connection, status.serial

@@ -7,14 +7,17 @@ from rich.text import Text
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol.views import Status
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, safe
+from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
 
 Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
 
 
 def header(debuggee: Debuggee, width: int, busy: str) -> Text:
     status = debuggee.status
-    left, right = [*_subject(status), (1, _ranks(debuggee))], [(0, Text(busy, SUSPECT)), *_situation(status)]
+    left, right = (
+        [*_subject(status), (1, _ranks(debuggee))],
+        [(0, Text(busy, SUSPECT)), _findings(status), *_situation(status)],
+    )
     for limit in range(9, -1, -1):
         first, last = (_joined(side, limit) for side in (left, right))
         if first.cell_len + last.cell_len + 4 <= width:
@@ -51,6 +54,12 @@ def _ranks(debuggee: Debuggee) -> Text:
         style = ("reverse " if rank is debuggee.current else "") + (FAULT if faulty else "")
         line.append(" ").append(f"{status.rank}{mark}", style)
     return line
+
+
+def _findings(status: Status) -> Part:
+    count = sum(finding.severity != "note" for finding in status.findings)
+    glyph, style = SEVERITY["warning"]
+    return 3, Text(f"{glyph} {count} {'finding' if count == 1 else 'findings'}" if count else "", style)
 
 
 def _situation(status: Status) -> list[Part]:

@@ -117,7 +117,8 @@ class Workspace:
             self._draw(self._snapshot(pane, box), pane)
 
     def _draw(self, snapshot: Snapshot[Any], pane: Pane[Any]) -> None:
-        if snapshot.status.state == "paused" or pane.live:
+        training = (snapshot.status.kind, snapshot.status.state) == ("run", "running")
+        if snapshot.status.state == "paused" or pane.live or (training and pane is self.findings):
             drawn, failed = partial(self._drawn, pane, snapshot), partial(self._failed, pane, snapshot)
             self.worker.submit(lambda: snapshot, pane.draw, drawn, failed)
         else:

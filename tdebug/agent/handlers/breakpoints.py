@@ -24,6 +24,7 @@ def change_breakpoints(request: requests.ChangeBreakpoints, context: Context) ->
 def catch(request: requests.Catch, context: Context) -> bool:
     run = context.run
     if request.on is not None:
-        run.launch.catch = request.on
-        run.engine.settings.watch |= request.on
-    return run.monitor.active
+        run.launch.set_catch(request.kind, request.on)
+        if request.on:
+            run.watch()
+    return run.launch.stops_at(request.kind) and run.engine.settings.watch

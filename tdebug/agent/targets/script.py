@@ -33,7 +33,9 @@ class ScriptTarget(Target):
     def begin(self, main_thread: int | None = None) -> None:
         """`main_thread` is the one that trains, if not Python's own."""
         session, options = self.session, self._options
-        settings = Settings(session.budget, record=options.record, watch=options.watch, script=True)
+        settings = Settings(
+            session.budget, record=options.record, watch=options.watch, script=True, step_limit=options.steps
+        )
         run = session.start(settings, main_thread or threading.main_thread().ident)
         run.controller.start("continue", awaits_first_stop=options.pause)
         run.hooks.install()
@@ -43,6 +45,7 @@ class ScriptTarget(Target):
         engine = self.session.run.engine
         with engine.guarded():
             engine.notify(lambda observer: observer.history_expires(), None)
+            engine.notify(lambda observer: observer.script_ended(), None)
 
     def failed(self, error: Exception) -> None:
         engine = self.session.run.engine

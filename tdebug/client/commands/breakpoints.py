@@ -9,7 +9,7 @@ from tdebug.client.command import CommandContext, CommandGroup, CommandResult
 from tdebug.client.syntax import Arguments, Syntax, flag, numbers, unquoted
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Breakpoint
+from tdebug.protocol.views import CATCHABLE, Breakpoint
 from tdebug.render import reports
 from tdebug.render.text import DIM, SUSPECT, wrap
 
@@ -73,10 +73,10 @@ def ignore(context: CommandContext, arguments: Arguments) -> CommandResult:
     return breaks(context, arguments)
 
 
-@group.command("catch", "Whether to stop once a NaN or Inf is certain to do harm.", Syntax("nonfinite on|off"))
+@group.command("catch", "Whether to stop at a NaN or Inf, or at a finding about the loop.", Syntax("KIND on|off"))
 def catch(context: CommandContext, arguments: Arguments) -> CommandResult:
-    choices = {"": None, "nonfinite": True, "nonfinite on": True, "nonfinite off": False}
-    if (chosen := " ".join(arguments.text.split())) not in choices:
-        raise Refusal("usage: catch nonfinite on|off")
-    on = context.debuggee.ask_all(requests.Catch(choices[chosen]))
-    return CommandResult([Text(f"catch nonfinite is {'on' if on else 'off'}")], {"value": on})
+    kind, *switch = arguments.text.split() or ["nonfinite"]
+    if kind not in CATCHABLE or switch not in ([], ["on"], ["off"]):
+        raise Refusal(f"usage: catch KIND on|off, where KIND is one of {', '.join(CATCHABLE)}")
+    on = context.debuggee.ask_all(requests.Catch(switch != ["off"] if arguments.text else None, kind))
+    return CommandResult([Text(f"catch {kind} is {'on' if on else 'off'}")], {"value": on})

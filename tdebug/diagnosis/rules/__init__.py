@@ -1,6 +1,7 @@
 """Every rule, in order of precedence: of two findings that are equally severe, the earlier kind comes first."""
 
 from tdebug.diagnosis.rules.exceptions import exception
+from tdebug.diagnosis.rules.loop import nonfinite_update
 from tdebug.diagnosis.rules.model import (
     batch_mixing,
     dead_units,
@@ -19,6 +20,7 @@ from tdebug.diagnosis.rules.model import (
     vanishing_gradient,
 )
 
+EXPORT_RULES = (export_branch.RULE, export_argument.RULE)
 RULES = (
     nonfinite_forward.RULE,
     exception.RULE,
@@ -34,6 +36,7 @@ RULES = (
     exploding_gradient.RULE,
     vanishing_gradient.RULE,
     unused_module.RULE,
-    export_branch.RULE,
-    export_argument.RULE,
+    *EXPORT_RULES,
 )
+# A cause comes before all that it can explain.
+LOOP_RULES = (nonfinite_update.RULE,)

@@ -98,6 +98,9 @@ class ModuleRegistry:
         self._on_delete = on_delete
         self._trees: dict[int, ModuleTree] = {}
 
+    def trees(self) -> list[ModuleTree]:
+        return list(dict.fromkeys(self._trees.values()))
+
     def tree_of(self, module: nn.Module, frame: FrameType | None) -> ModuleTree:
         """For a module that was called from outside any other."""
         known = self._trees.values() if internals.is_replica(module) else [self._trees.get(id(module))]

@@ -14,6 +14,7 @@ from tdebug.engine.hooks.backward import BackwardHook
 from tdebug.engine.hooks.modules import ModuleHooks
 from tdebug.engine.hooks.ops import OpTracer
 from tdebug.engine.hooks.optimizer import OptimizerHooks
+from tdebug.engine.hooks.setup import SetupHooks
 from tdebug.tensors import internals
 
 
@@ -31,6 +32,8 @@ class Hooks:
         undo(internals.wrap_backward(self.backward.run))
         undo(register_optimizer_step_pre_hook(self._optimizer.before).remove)
         undo(register_optimizer_step_post_hook(self._optimizer.after).remove)
+        if self._engine.settings.script:
+            SetupHooks(self._engine).install(self._installed)
         export = torch.export.export
 
         @wraps(export)

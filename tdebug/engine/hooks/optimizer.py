@@ -36,6 +36,9 @@ class OptimizerHooks:
             if not engine.threads.state.stack:
                 engine.loop.optimizer_ended(engine.snapshots.awaits_backward(engine.recording))
                 engine.update_mode()
+                if not devices.is_capturing():
+                    frame = user_frame(internals.current_frame(1), engine.threads.state.boundary)
+                    engine.notify(lambda observer: observer.optimizer_ended(optimizer), frame)
 
 
 internals.never_compile(OptimizerHooks.before, OptimizerHooks.after)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from rich.text import Text
 
 from tdebug.protocol import requests
+from tdebug.protocol.views import Diagnosis
 from tdebug.render import reports
+from tdebug.render.text import DIM, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
 from tdebug.ui.panes.lists import ListPane, ListState
 
@@ -27,7 +29,8 @@ class FindingsPane(ListPane[FindingsState]):
     @staticmethod
     def draw(snapshot: Snapshot[FindingsState]) -> Drawing[FindingsState]:
         width, height, stop = snapshot.width, snapshot.height, snapshot.status.stop
-        diagnosis = snapshot.ask(requests.ReadFindings())
+        running = snapshot.status.state == "running"
+        diagnosis = Diagnosis(snapshot.status.findings) if running else snapshot.ask(requests.ReadFindings())
         findings = diagnosis.findings
         state = replace(
             snapshot.state,
@@ -38,6 +41,8 @@ class FindingsPane(ListPane[FindingsState]):
         blocks = [[*reports.finding_lines(finding, width, state.with_consequences), Text()] for finding in findings]
         if blocks:
             blocks[-1] += reports.skipped_lines(diagnosis, width)
+        elif running:
+            blocks = [wrap("No fault of the loop so far. The model is checked when the program stops.", width, DIM)]
         else:
             finished = stop is not None and stop.phase == "done"
             blocks = [reports.nothing_found(diagnosis, width, "." if finished else " so far. Press c to run on.")]

@@ -1,0 +1,1 @@
+"""Observers that gather the evidence for the rules in `diagnosis.rules.loop`."""
