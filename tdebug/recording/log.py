@@ -5,7 +5,7 @@ Records refer to each other by number, so there are no cycles, and the commonest
 
 import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -112,15 +112,15 @@ class Use(Struct, gc=False):
 class Flow(Struct, gc=False):
     """The gradients that reached a node in one pass, and those that it sent on. A slot with none holds None."""
 
-    arrived: list[Any]
-    sent: list[Any] = []
+    arrived: Sequence[Any]
+    sent: Sequence[Any] = ()
 
 
 class Node(Struct, kw_only=True, gc=False):
     id: int  # A node's inputs have lower ids.
     name: str
     call: int | None
-    inputs: list[Edge | None] = []
+    inputs: Sequence[Edge | None] = ()
     uses: list[Use] = []
     shape: tuple[int, ...] | None = None
     leaf: Any = None  # The Value whose gradient it accumulates.

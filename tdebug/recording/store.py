@@ -7,13 +7,15 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout
+from tdebug.recording.slab import Packed, Slab
 from tdebug.recording.values import Value, evicted, gone
-from tdebug.tensors import devices, internals
+from tdebug.tensors import devices, internals, statistics
 
 OVERHEAD = 256  # What a tensor costs beyond its elements.
 DEVICE_OVERHEAD = 512  # CUDA's smallest allocation.
 DEVICE_BUDGET = 8 << 20
 REUSE_BYTES = 1 << 17  # From here up, the system hands out fresh pages, which cost several times the copying.
+SLAB_BYTES = 1 << 20
 
 only_extremes = gone("only its extremes were kept (see --record)")
 
@@ -28,15 +30,56 @@ class Block(Struct, gc=False):
     views: list[Value] | None = None
 
 
+class SlabBlock(Struct, gc=False):
+    """A slab, and the values whose copies are in it."""
+
+    slab: Slab
+    nbytes: int
+    values: list[Value]
+
+
 class Store:
     """Once full, it evicts the oldest copy, or one in the older half whose memory fits the new one."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = self._ever = self._device_used = 0
-        self._blocks: deque[Block] = deque()
+        self._slab_bytes = min(SLAB_BYTES, budget // 16)
+        self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
+        self._open_slab: SlabBlock | None = None
+        self._blocks: deque[Block | SlabBlock] = deque()
         self._device_blocks: deque[Block] = deque()
         self._alike: dict[object, deque[Block]] = {}
+
+    def pack(self, value: Value, address: int, nbytes: int) -> Packed:
+        """Copy a small, dense CPU tensor."""
+        block = self._open_slab
+        if block is None or block.slab.room < nbytes:
+            # A watched step keeps only a few, so the first slabs are small.
+            size = min(self._slab_bytes, max(4 * nbytes, self._ever))
+            self._make_room(size)
+            block = self._open_slab = SlabBlock(Slab(size), size, [])
+            self._blocks.append(block)
+            self.used += size
+            self._ever += size
+        packed = value.copy = block.slab.add(address, nbytes, value.layout)
+        block.values.append(value)
+        return packed
+
+    def pack_rearranged(self, value: Value, whole: Packed) -> bool:
+        """Give it the bytes of another value that has the same elements, such as its transpose, if that is easy."""
+        block = self._open_slab
+        if block is None or block.slab.memory is not whole.memory:
+            return False
+        value.copy = Packed(whole.memory, whole.start, value.layout)
+        block.values.append(value)
+        return True
+
+    def _make_room(self, nbytes: int) -> None:
+        blocks = self._blocks
+        while blocks and (self.used + nbytes > self.budget or (type(blocks[0]) is Block and blocks[0].tensor is None)):
+            oldest = blocks.popleft()
+            self.used -= self._evict(oldest) if isinstance(oldest, Block) else self._evict_slab(oldest)
 
     def keep(self, value: Value, tensor: Tensor, nbytes: int) -> Block:
         """Copy a detached tensor to the host."""
@@ -45,9 +88,7 @@ class Store:
         if nbytes > REUSE_BYTES and not value.layout.kind:
             alike = self._alike.setdefault((tensor.shape, tensor.stride(), tensor.dtype, tensor.device), deque())
             room = self._reuse(alike) if self._ever + nbytes > self.budget else None
-        blocks = self._blocks
-        while blocks and (self.used + nbytes > self.budget or blocks[0].tensor is None):
-            self.used -= self._evict(blocks.popleft())
+        self._make_room(nbytes)
         if tensor.is_cpu:
             copy = tensor.clone() if room is None else room.copy_(tensor)
         elif value.layout.kind and value.layout.stride is None:  # Sparse or nested, and so not one run of bytes.
@@ -57,7 +98,7 @@ class Store:
             copy = value.transfer.tensor
         value.copy = copy
         block = Block(copy, nbytes, self._ever, value)
-        blocks.append(block)
+        self._blocks.append(block)
         if alike is not None:
             alike.append(block)
         self.used += nbytes
@@ -69,8 +110,8 @@ class Store:
         nbytes += DEVICE_OVERHEAD
         while self._device_blocks and self._device_used + nbytes > DEVICE_BUDGET:
             self._device_used -= self._evict(self._device_blocks.popleft())
-        value.copy = tensor.clone()
-        self._device_blocks.append(Block(value.copy, nbytes, 0, value))
+        value.copy = copy = tensor.clone()
+        self._device_blocks.append(Block(copy, nbytes, 0, value))
         self._device_used += nbytes
         return self._device_blocks[-1]
 
@@ -98,6 +139,19 @@ class Store:
                 _summarize(value)
             value.copy = value.transfer = None
         block.tensor = block.whole = block.views = None
+        return block.nbytes
+
+    def _evict_slab(self, block: SlabBlock) -> int:
+        unread = [value for value in block.values if value.stats is None and value.layout.dtype == "float32"]
+        runs = [(value.copy.start // 4, value.layout.numel) for value in unread if isinstance(value.copy, Packed)]
+        for value, stats in zip(unread, statistics.summarize_runs(block.slab.memory, runs)):
+            value.stats = stats
+        for value in block.values:
+            if value.stats is None:
+                _summarize(value)
+            value.copy, value.source = None, evicted
+        if block is self._open_slab:
+            self._open_slab = None
         return block.nbytes
 
 

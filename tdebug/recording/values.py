@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout, Stats
+from tdebug.recording.slab import Packed
 from tdebug.tensors import devices, internals, statistics
 from tdebug.tensors.layout import elements, layout_of
 
@@ -42,7 +43,7 @@ class Value(Struct, gc=False, eq=False):
     edge: Edge | None = None
     name: str = ""  # The path of a parameter or buffer.
     hooked: bool = False  # Whether the user put a tensor hook on it.
-    copy: Tensor | None = None
+    copy: Tensor | Packed | None = None
     transfer: devices.HostCopy | None = None  # Fills `copy`, if that comes from a device.
     source: Callable[[], Tensor] = evicted
     stats: Stats | None = None
@@ -56,6 +57,8 @@ class Value(Struct, gc=False, eq=False):
     def tensor(self) -> Tensor:
         if self.copy is None:
             return self.source()
+        if isinstance(self.copy, Packed):
+            return self.copy.tensor()
         if self.transfer is not None:
             self.transfer.wait()
         return self.copy

@@ -169,10 +169,17 @@ def replica_key(module: nn.Module) -> int:
 
 def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
     found: dict[int, tuple[str, nn.Parameter]] = {}
-    for path, module in root.named_modules():
-        for name, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in found:
-                found[id(parameter)] = f"{path}.{name}" if path else name, parameter
+    waiting: list[tuple[str, Any]] = [("", root)]
+    visited = set()
+    while waiting:
+        prefix, module = waiting.pop()
+        if module is not None and id(module) not in visited:
+            visited.add(id(module))
+            for name, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in found:
+                    found[id(parameter)] = prefix + name, parameter
+            if module._modules:
+                waiting += reversed([(f"{prefix}{name}.", child) for name, child in module._modules.items()])
     return list(found.values())
 
 

@@ -16,7 +16,8 @@ CHUNK = 1 << 18
 TRANSFER_CHUNK = 1 << 24  # Each transfer from a device waits for it.
 LAYOUT_LIMIT = 4096
 _ORDINARY = (Tensor, nn.Parameter)
-_layouts: dict[object, Layout] = {}
+_PLAIN_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
+_layouts: dict[object, tuple[Layout, int]] = {}
 
 
 @cache
@@ -36,19 +37,29 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def ordinary_layout(tensor: Tensor) -> Layout | None:
     """None unless `is_ordinary`. Tensors that are alike share one Layout, so never change it."""
+    return layout_and_run(tensor)[0]
+
+
+def layout_and_run(tensor: Tensor) -> tuple[Layout | None, int]:
+    """Its `ordinary_layout`; and if its elements are one run of the host's memory, how many bytes that has."""
     if type(tensor) not in _ORDINARY and not is_ordinary(tensor):
-        return None
+        return None, 0
     if not internals.has_storage(tensor) or tensor.is_nested or internals.is_wrapped(tensor):
-        return None
+        return None, 0
     key = tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
-    layout = _layouts.get(key)
-    if layout is None and is_ordinary(tensor):
-        if len(_layouts) > LAYOUT_LIMIT:
-            _layouts.clear()
-        shape, dtype, device, stride, offset, requires_grad = key
-        layout = Layout(tuple(shape), _name(dtype), _name(device), stride, int(offset), dtype.itemsize, requires_grad)
-        _layouts[key] = layout
-    return layout
+    if known := _layouts.get(key):
+        return known
+    if not is_ordinary(tensor):
+        return None, 0
+    if len(_layouts) > LAYOUT_LIMIT:
+        _layouts.clear()
+    shape, dtype, device, stride, offset, requires_grad = key
+    layout = Layout(tuple(shape), _name(dtype), _name(device), stride, int(offset), dtype.itemsize, requires_grad)
+    is_run = (
+        tensor.is_cpu and dtype in _PLAIN_DTYPES and layout.packed(sorted(range(len(shape)), key=stride.__getitem__))
+    )
+    known = _layouts[key] = layout, tensor.nbytes if is_run else 0
+    return known
 
 
 def layout_of(tensor: Tensor) -> Layout:

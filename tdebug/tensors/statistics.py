@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -80,6 +80,33 @@ def quick_summary(tensor: Tensor, note: str = "") -> Stats:
     if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()) or tensor.is_neg():
         return summarize(tensor, note)
     return _merged(map(_quick_part, views(tensor.view(-1), QUICK_CHUNK)), note)
+
+
+def summarize_runs(memory: bytearray, runs: list[tuple[int, int]]) -> list[Stats | None]:
+    """Many runs of float32 at once, each by its start and length. None for a run that needs more care."""
+    if not runs:
+        return []
+    starts, sizes = numpy.array(runs).T
+    bounds = numpy.stack([starts, starts + sizes], axis=1).reshape(-1)
+    with numpy.errstate(all="ignore"):
+        narrow = numpy.frombuffer(memory, numpy.float32, bounds.max() + 1)
+        wide = narrow.astype(numpy.float64)
+        steps: list[Any] = [
+            (numpy.minimum, narrow),
+            (numpy.maximum, narrow),
+            (numpy.add, wide),
+            (numpy.add, wide * wide),
+        ]
+        columns = [function.reduceat(values, bounds)[::2].tolist() for function, values in steps]
+        zeros = numpy.diff(numpy.flatnonzero(narrow == 0).searchsorted(bounds))[::2].tolist()
+    return [_of_sums(*row) for row in zip(sizes.tolist(), *columns, zeros)]
+
+
+def _of_sums(size: int, low: float, high: float, total: float, squares: float, zeros: int) -> Stats | None:
+    deviations = squares - total * total / size
+    if not deviations > 1e-6 * squares:  # It is not finite, or that subtraction has cancelled.
+        return None
+    return Stats(low, high, total / size, math.sqrt(deviations / (size - 1)), math.sqrt(squares), zeros)
 
 
 def _summary(tensor: Tensor, note: str, pieces: Callable[[], Iterable[Tensor]]) -> Callable[[], Stats]:

@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+import tdebug
+from tdebug.engine.capture.tracker import Tracker
 from tdebug.recording import log
 from tdebug.recording.store import Store
 from tdebug.recording.values import Value
@@ -77,3 +79,58 @@ threading.stack_size(1 << 21)  # A quarter of the usual, so that a shorter chain
 threading.Thread(target=work).start()
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True\n"
+
+
+SMALL = {
+    "ordinary": lambda: torch.randn(3, 5).relu(),
+    "transposed": lambda: torch.randn(4, 7)[1:].T,
+    "strided": lambda: torch.randn(4, 6)[:, ::2],
+    "far from zero": lambda: torch.randn(33) * 1e-3 + 1e3,
+    "huge": lambda: torch.randn(9) * 1e37,
+    "constant": lambda: torch.full((5,), 0.1),
+    "one": lambda: torch.randn(()),
+    "not finite": lambda: torch.tensor([1.0, torch.nan, -torch.inf, 0.0, 2.0]),
+    "negated": lambda: torch.randn(1, dtype=torch.complex64).conj().imag,
+    "half": lambda: torch.randn(7).bfloat16(),
+    "integers": lambda: torch.randint(9, (11,)),
+    "mask": lambda: torch.randn(3) > 0,
+}
+
+
+def test_small_tensors_keep_their_bits_and_then_their_statistics():
+    store = Store(1 << 16)
+    tracker, kept = Tracker(store, watching=False), []
+    for make in [*SMALL.values()] * 300:
+        tensor = make()
+        kept.append((tracker.capture(tensor, None), tensor.clone()))
+        torch.testing.assert_close(kept[-1][0].read(), tensor, rtol=0, atol=0, equal_nan=True)
+        tensor.zero_()
+    assert store.used <= store.budget and all("evicted" in value.missing() for value, _ in kept[:100])
+    for value, tensor in kept[:100] + kept[-20:]:
+        stats, finite = value.summary(), tensor.double()[tensor.isfinite()]
+        assert (stats.min, stats.max, stats.zeros) == (finite.min(), finite.max(), (tensor == 0).sum())
+        assert (stats.nan, stats.inf) == (tensor.isnan().sum(), tensor.isinf().sum())
+        assert (stats.mean, stats.norm) == pytest.approx((finite.mean().item(), finite.norm().item()), 1e-6, 1e-7)
+        assert stats.std == (pytest.approx(finite.std().item(), rel=1e-6) if finite.numel() > 1 else None)
+
+
+def test_a_tensor_whose_storage_was_freed_is_not_read():
+    tensor = torch.ones(8)
+    tensor.untyped_storage().resize_(0)
+    assert Tracker(Store(1 << 20), watching=False).capture(tensor, None).missing()
+
+
+def test_a_large_gradient_is_read_from_grad_while_that_holds_it(train, device):
+    model = nn.Linear(1024, 512, bias=False).to(device)
+
+    def script():
+        square(model(torch.ones(1, 1024, device=device))).backward()
+        tdebug.breakpoint()
+        model.weight.grad.data.mul_(0.5)
+
+    run = train(script, pause=False, record=True)
+    gradient = model.weight.grad.clone()
+    assert run.session.recording.store.used < gradient.nbytes / 4
+    assert run.tensor("grad(model.weight)").equal(gradient)
+    tensor = run("continue", "grad model.weight")["tensor"]
+    assert "no longer holds it" in tensor["missing"] and tensor["std"] == pytest.approx(gradient.std().item(), rel=1e-5)

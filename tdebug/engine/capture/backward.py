@@ -47,7 +47,7 @@ class BackwardTracer:
     def before(self, node: Node, gradients: Gradients) -> Gradients | None:
         with internals.unobserved():
             arrived = [None if gradient is None else self.keep(gradient) for gradient in gradients]
-        node.flows[self.backward_pass.id] = Flow(arrived)
+        node.flows[self.backward_pass.id] = Flow(tuple(arrived))
         self.node, self.arriving = node, gradients
         call = self.recording.calls.get(node.call)  # type: ignore[arg-type]
         if call is not None:
@@ -63,8 +63,10 @@ class BackwardTracer:
         flow = node.flows[self.backward_pass.id]
         if not node.opaque:
             with internals.unobserved():
+                kept = []
                 for slot, gradient in enumerate(sent):
-                    flow.sent.append(None if gradient is None else self._keep_sent(gradient, node, slot))
+                    kept.append(None if gradient is None else self._keep_sent(gradient, node, slot))
+            flow.sent = tuple(kept)
         self.node = None
         if call := self.recording.calls.get(node.call):  # type: ignore[arg-type]
             if node.name == "BackwardHookFunctionBackward":

@@ -158,19 +158,19 @@ class GraphTracer:
         return node
 
     def _add(self, function: Any, parents: Any, owner: Call | None) -> TracedNode:
-        sources = [parent and self._source(parent) for parent, _ in parents]
+        sources = [parent and self._source(parent) for parent, _ in parents]  # First, as a leaf takes a number.
         number = self._next = self._next + 1
+        inputs: list[Edge | None] = []
+        height = 0
+        for source, (_, output) in zip(sources, parents):
+            if source is not None:
+                source.uses.append(Use(output, number, len(inputs)))
+                height = source.height + 1 if source.height >= height else height
+            inputs.append(None if source is None else (source.id, output))
         name, call = type(function).__name__, owner.id if owner else None
-        node = TracedNode(id=number, name=name, call=call, opaque=not parents, step=self.step)
-        for slot, source in enumerate(sources):
-            if source is None:
-                node.inputs.append(None)
-            else:
-                output = parents[slot][1]
-                node.inputs.append((source.id, output))
-                source.uses.append(Use(output, number, slot))
-                if source.height >= node.height:
-                    node.height = source.height + 1
+        node = TracedNode(
+            id=number, name=name, call=call, inputs=tuple(inputs), opaque=not parents, step=self.step, height=height
+        )
         self._recording.nodes[number] = function.metadata[_KEY] = node
         self._hook(function, node)
         if node.height > anchors.SPACING:

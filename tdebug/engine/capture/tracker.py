@@ -12,16 +12,18 @@ from torch import Tensor, nn
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import DENSE_LIMIT, Layout, Stats
+from tdebug.recording.slab import Packed
 from tdebug.recording.store import Block, Store, only_extremes
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
-from tdebug.tensors.layout import layout_of, ordinary_layout
+from tdebug.tensors.layout import layout_and_run, layout_of, ordinary_layout
 
 WATCHED_COPY_LIMIT = 1 << 18  # While only watching, a larger tensor keeps just its extremes.
 WATCHED_INDEX_LIMIT = 1 << 24
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 _changed = gone("it has been changed since, and a parameter is not copied")
+_deleted = gone("the program has deleted its model")
 _too_large = gone("too large to keep within --memory")
 _storage_ids = itertools.count(1)
 
@@ -33,7 +35,7 @@ class Memory(Struct, gc=False):
     id: int
     writes: int = 0
     writer: int | None = None  # The op that wrote to it last.
-    block: Block | None = None  # The latest dense copy, which starts at `offset` and dates from `stamp`.
+    block: Block | Packed | None = None  # The latest dense copy, which starts at `offset` and dates from `stamp`.
     offset: int = 0
     stamp: tuple[int, int] | None = None
     borrowed: tuple[Value, ...] = ()  # Values that read it in place.
@@ -82,7 +84,7 @@ class Tracker:
 
     def capture(self, tensor: Tensor, producer: int | None, keep: Callable[[Value], None] | None = None) -> Value:
         """A new Value for the tensor as it is now. `keep`, if given, looks after its elements."""
-        layout = ordinary_layout(tensor)
+        layout, run = layout_and_run(tensor)
         if layout is None:
             return self._capture_unusual(tensor, producer)
         storage, key = tensor.untyped_storage(), id(tensor)
@@ -95,20 +97,51 @@ class Tracker:
             value.name = earlier.value.name
         if type(tensor) is not Tensor and _is_parameter(tensor):
             # A weak reference to a Parameter would break `swap_tensors`.
-            seen = self._seen[key] = Sighting(lambda: tensor, value, memory, version, memory.writes)
-            value.source = _in_place(seen.tensor, memory.storage, version, _changed)
+            seen = self._seen[key] = Sighting(itertools.repeat(tensor).__next__, value, memory, version, memory.writes)
+            value.source = _InPlace(seen.tensor, memory.storage, version, _changed)
             memory.borrowed += (value,)
             self._parameters.append((key, seen))
             return value
         self._seen[key] = Sighting(weakref.ref(tensor), value, memory, version, memory.writes)
-        stamp = version, memory.writes
-        if keep is not None:
+        if keep is None:
+            self._copy(value, tensor, run, memory, (version, memory.writes))
+        else:
             keep(value)
-        elif not (memory.stamp == stamp and storage.resizable() and _share(value, tensor, memory)):
-            block = self.keep(value, tensor, memory)
-            if block and value.copy is block.tensor and value.copy.stride() == layout.stride:  # type: ignore[union-attr]
-                memory.block, memory.offset, memory.stamp = block, layout.offset, stamp
         return value
+
+    def _copy(self, value: Value, tensor: Tensor, run: int, memory: Memory, stamp: tuple[int, int]) -> None:
+        layout, storage = value.layout, tensor.untyped_storage()
+        earlier = memory.block if memory.stamp == stamp and storage.resizable() else None
+        if earlier is not None and self._share(value, tensor, run, earlier, layout.offset - memory.offset):
+            return
+        block: Block | Packed | None
+        if 0 < run <= self._store.pack_limit and (address := _address(tensor, storage, layout, run)):
+            block = self._store.pack(value, address, run)
+        else:
+            block = self.keep(value, tensor, memory)
+            if not (block and block.tensor is value.copy and block.tensor is not None):
+                return
+            if block.tensor.stride() != layout.stride:
+                return
+        memory.block, memory.offset, memory.stamp = block, layout.offset, stamp
+
+    def _share(self, value: Value, tensor: Tensor, run: int, copy: Block | Packed, start: int) -> bool:
+        """Make the value a view of the copy that its storage already has, if that covers it."""
+        layout = value.layout
+        if tensor.is_neg() or tensor.is_complex() or layout.stride is None or 0 in layout.shape:
+            return False
+        if isinstance(copy, Packed):
+            alike = run and not start and layout.dtype == copy.layout.dtype and layout.numel == copy.layout.numel
+            return bool(alike) and self._store.pack_rearranged(value, copy)
+        end = start + sum((size - 1) * step for size, step in zip(layout.shape, layout.stride))
+        whole = copy.tensor
+        if whole is None or copy.whole is None or whole.dtype != tensor.dtype or start < 0 or end >= whole.numel():
+            return False
+        value.copy, value.transfer = whole.as_strided(layout.shape, layout.stride, start), copy.whole.transfer
+        if copy.views is None:
+            copy.views = []
+        copy.views.append(value)
+        return True
 
     def capture_parameter_gradient(self, gradient: Tensor, fetch: Callable[[], Tensor | None]) -> Value:
         """A gradient that is on its way into `.grad`, from which `fetch` can read it. So it is not copied."""
@@ -136,7 +169,7 @@ class Tracker:
             if tensor.is_cpu
             else self._keep_from_device(value, compact)
         )
-        if broadcast and value.copy is not None:
+        if broadcast and isinstance(value.copy, Tensor):
             value.copy = value.copy.expand(layout.shape)
         return block
 
@@ -160,7 +193,7 @@ class Tracker:
     def _leave(self, value: Value, tensor: Tensor, memory: Memory | None) -> None:
         refuse = only_extremes if self.watching else _too_large
         storage = weakref.ref(tensor.untyped_storage())
-        value.source = _in_place(weakref.ref(tensor), storage, internals.version(tensor), refuse)
+        value.source = _InPlace(weakref.ref(tensor), storage, internals.version(tensor), refuse)
         if self.watching:
             value.start_extremes()
         else:
@@ -190,7 +223,7 @@ class Tracker:
             if only is not None and key not in only:
                 kept.append((key, seen))
                 continue
-            seen.value.source = _changed
+            seen.value.source = _changed if only is None else _deleted
             self._seen.pop(key, None)
             if seen.memory is not None:
                 seen.memory.borrowed = ()
@@ -238,17 +271,19 @@ def _is_parameter(tensor: Tensor) -> bool:
     return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
-def _in_place(
-    tensor: Callable[[], Tensor | None], storage: Callable[[], Any], version: int, refuse: Callable[[], Tensor]
-) -> Callable[[], Tensor]:
+class _InPlace(Struct, gc=False):
     """A source that reads the program's own tensor, for as long as that is unchanged."""
 
-    def read() -> Tensor:
-        found = tensor()
-        same = found is not None and internals.version(found) == version and found.untyped_storage() is storage()
-        return found if same and found is not None else refuse()
+    tensor: Callable[[], Tensor | None]
+    storage: Callable[[], Any]
+    version: int
+    refuse: Callable[[], Tensor]
 
-    return read
+    def __call__(self) -> Tensor:
+        found = self.tensor()
+        if found is None or internals.version(found) != self.version or found.untyped_storage() is not self.storage():
+            return self.refuse()
+        return found
 
 
 def _from_grad(
@@ -283,27 +318,14 @@ def _unreadable(value: Value, layout: Layout) -> str:
 
 def _written_by_numpy(value: Value, tensor: Tensor) -> bool:
     """A storage that NumPy shares cannot be resized, and NumPy's writes raise no version counter."""
-    copy = value.copy
-    if copy is None or not tensor.is_cpu or copy.shape != tensor.shape or value.transfer or _is_parameter(tensor):
+    if value.copy is None or not tensor.is_cpu or value.layout.shape != tensor.shape or value.transfer:
         return False
     with internals.Quiet():
+        copy = value.tensor()
         return not (copy.equal(tensor) or ((copy == tensor) | ((copy != copy) & (tensor != tensor))).all())
 
 
-def _share(value: Value, tensor: Tensor, memory: Memory) -> bool:
-    """Make the value a view of the copy that its storage already has, if that covers it."""
-    block, layout = memory.block, value.layout
-    if block is None or block.tensor is None or block.whole is None or layout.stride is None:
-        return False
-    if block.tensor.dtype != tensor.dtype or tensor.is_neg() or tensor.is_complex() or 0 in layout.shape:
-        return False
-    start = end = layout.offset - memory.offset
-    for size, step in zip(layout.shape, layout.stride):
-        end += (size - 1) * step
-    if start < 0 or end >= block.tensor.numel():
-        return False
-    value.copy, value.transfer = block.tensor.as_strided(layout.shape, layout.stride, start), block.whole.transfer
-    if block.views is None:
-        block.views = []
-    block.views.append(value)
-    return True
+def _address(tensor: Tensor, storage: Any, layout: Layout, nbytes: int) -> int:
+    """Where its bytes are. 0 if they are not its elements, or if its storage has been freed, as FSDP does."""
+    readable = storage.nbytes() >= layout.offset * layout.itemsize + nbytes and not tensor.is_neg()
+    return tensor.data_ptr() if readable else 0

@@ -77,7 +77,7 @@ def replace_gradient(tracer: BackwardTracer, call: Call, output: Value, new: Ten
     if shown is not flow.arrived[slot]:  # The call's share is only part of what arrives.
         new = arriving + (new - shown.read().to(arriving.device))
     tracer.arriving = (*tracer.arriving[:slot], new, *tracer.arriving[slot + 1 :])
-    flow.arrived[slot] = tracer.keep(new)
+    flow.arrived = (*flow.arrived[:slot], tracer.keep(new), *flow.arrived[slot + 1 :])
     _mark(call, "grad_out")
 
 

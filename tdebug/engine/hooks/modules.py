@@ -125,7 +125,8 @@ class ModuleHooks:
                 active.call.note("computed again in backward, by checkpointing")
         active.hook_frame = caller
         engine.host.module_entered(active.call)
-        engine.update_mode()
+        if len(state.stack) < 2 or state.stack[-2].traces_ops != active.traces_ops:
+            engine.update_mode()
         return active
 
     def _checkpointed_call(self) -> Call | None:
@@ -249,7 +250,8 @@ class ModuleHooks:
         if call.parent is None:
             engine.end_root(active)
         else:
-            engine.update_mode()
+            if not state.stack or state.stack[-1].traces_ops != active.traces_ops:
+                engine.update_mode()
             engine.emit(Event(call.id, "forward", "after"), call, active)
         return None if active.output is output else active.output
 

@@ -1,6 +1,6 @@
 """nonfinite-backward: a NaN or Inf in a gradient, and the autograd node that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tdebug.diagnosis.analysis.elements import element, first_bad
 from tdebug.diagnosis.analysis.nonfinite import find_cause
@@ -86,7 +86,7 @@ def _deliveries(recording: Recording, node: Node, backward: Pass) -> list[tuple[
     return [(recording.nodes[edge[0]], sent) for edge, sent in pairs if edge and sent and edge[0] in recording.nodes]
 
 
-def _bad(gradients: list[Value | None]) -> Value | None:
+def _bad(gradients: Sequence[Value | None]) -> Value | None:
     return next((gradient for gradient in gradients if gradient and not gradient.finite()), None)
 
 
