@@ -15,7 +15,7 @@ USAGES = {
     "open": ("TARGET [options]", "open a model, paused before its root call"),
     "check": ("check TARGET [options]", "run it once, print what is wrong"),
     "run": ("run [options] SCRIPT [ARGS...]", "debug an unmodified program (also: run -m MODULE)"),
-    "diff": ("diff TARGET [TARGET] [options]", "find the first layer where two runs part"),
+    "diff": ("diff TARGET [TARGET] [options]", "find where two runs, or two checkpoints, part"),
     "demo": ("demo [NAME]", "list the samples, or open one"),
     "ls": ("ls", "list the programs being debugged"),
     "attach": ("attach [ID]", "return to one"),

@@ -29,6 +29,12 @@ def add_options(parser: Parser) -> None:
     add(
         "--map", dest="renames", action="append", default=[], type=_rename, metavar="OLD=NEW", help="pair these modules"
     )
+    add(
+        "--weights-of",
+        type=str.lower,
+        choices=["a", "each"],
+        help="give B the weights of A, or let each keep its own (default: B keeps those that it loaded)",
+    )
     add("--rtol", type=_tolerance, help="relative tolerance (default: suits the dtypes)")
     add("--atol", type=_tolerance, help="absolute tolerance")
 
@@ -39,11 +45,12 @@ def diff_options(target: str, options: argparse.Namespace) -> DiffOptions:
     parser = Parser(prog="tdebug diff", add_help=False, allow_abbrev=False)
     add_model_options(parser)
     against = parser.parse(split_options(options.against, "--against"))
+    asks_for_own_weights = against.weights is not None or against.seed is not None
     return DiffOptions(
         other=load_options(options.other or target, options, against),
         renames=options.renames,
         rtol=options.rtol,
         atol=options.atol,
         own_inputs=against.inputs is not None or against.seed is not None,
-        own_weights=against.weights is not None or against.seed is not None,
+        weights_of=options.weights_of or ("each" if asks_for_own_weights else None),
     )

@@ -1,7 +1,8 @@
-"""Two recordings in, divergences out. Callers hold `Quiet`."""
+"""Two recordings or checkpoints in, divergences out. Callers hold `Quiet`."""
 
-from tdebug.diff.alignment import Match, align
+from tdebug.diff.checkpoints import compare_checkpoints
 from tdebug.diff.difference import Difference
-from tdebug.diff.gaps import measure, paired
+from tdebug.diff.runs import compare_runs
+from tdebug.diff.side import Side
 
-__all__ = ["Difference", "Match", "align", "measure", "paired"]
+__all__ = ["Difference", "Side", "compare_checkpoints", "compare_runs"]

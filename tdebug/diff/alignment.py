@@ -1,4 +1,4 @@
-"""Which module call of one run is which of the other: by path where that can be trusted, else by order and shape."""
+"""Pairs the module calls of two runs: by path where that can be trusted, and otherwise by order and shape."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,8 +8,8 @@ from functools import cached_property
 from tdebug.diff.renames import Renames
 from tdebug.recording.log import Call, Recording
 
-WINDOW = 32  # Calls that are weighed against each other at once, which keeps the whole near linear.
-_PASSIVE = ("Dropout", "Identity")
+WINDOW = 32  # How many calls of each side are scored against each other at once. This keeps the time near linear.
+_PASS_THROUGH = ("Dropout", "Identity")
 
 
 @dataclass(eq=False)
@@ -29,34 +29,39 @@ class Match:
             yield from child.walk()
             yield child
 
+    def call_pairs(self) -> list[tuple[Call, Call]]:
+        return [(match.a, match.b) for match in self.walk() if match.a and match.b]
 
-class _Unit:
+
+class _ModuleCall:
     """A module call, with what can be said of it without its name."""
 
     def __init__(self, recording: Recording, call: Call) -> None:
         assert call.module is not None
-        self.call, self.kind, self.builtin = call, call.module.classes[0], call.module.builtin
-        self.children = _units(recording, call.children or [])
+        self.call, self.class_name, self.builtin = call, call.module.classes[0], call.module.builtin
+        self.children = _module_calls(recording, call.children or [])
         self.name = call.path.rpartition(".")[2]
         self.shapes = tuple(values[0].layout.shape if values else None for values in (call.inputs(), call.outputs()))
-        self.elements = next((value.layout.numel for value in call.outputs()), None)
-        self.own = [value for value in (call.state or {}).values() if value.edge or call.leaf and self.builtin]
-        own_size = sum(value.layout.numel for value in self.own if value.edge or len(value.layout.shape) > 1)
-        self.size: int = own_size + sum(child.size for child in self.children)
-        self.last: int = self.children[-1].last if self.children else call.id  # The last module call inside it.
-        self.signature = self.kind, self.shapes, self.size
+        self.output_size = next((value.layout.numel for value in call.outputs()), None)
+        self.weights = [value for value in (call.state or {}).values() if value.edge or (call.leaf and self.builtin)]
+        own_size = sum(value.layout.numel for value in self.weights if value.edge or len(value.layout.shape) > 1)
+        self.size: int = own_size + sum(child.size for child in self.children)  # The elements of all its weights.
+        self.last_call: int = self.children[-1].last_call if self.children else call.id
+        self.signature = self.class_name, self.shapes, self.size
 
     @cached_property
-    def weights(self) -> Hashable | None:
-        """Tells weights apart, transposed or not. Constant ones, as a new norm has, say nothing."""
-        largest = max(self.own, key=lambda value: value.layout.numel, default=None)
+    def fingerprint(self) -> Hashable | None:
+        """Equal for equal weights, even if one is transposed. None for constant ones, as a new norm layer has."""
+        largest = max(self.weights, key=lambda value: value.layout.numel, default=None)
         stats = largest.summary() if largest else None
         return (stats.min, stats.max, self.size) if stats and stats.min != stats.max else None
 
 
-def _units(recording: Recording, numbers: list[int]) -> list[_Unit]:
+def _module_calls(recording: Recording, numbers: list[int]) -> list[_ModuleCall]:
     calls = (recording.calls[number] for number in numbers)
-    return [_Unit(recording, call) for call in calls if call.kind == "module" and call.module and call.repeat is None]
+    return [
+        _ModuleCall(recording, call) for call in calls if call.kind == "module" and call.module and call.repeat is None
+    ]
 
 
 def module_paths(recording: Recording) -> set[str]:
@@ -67,92 +72,108 @@ def align(a: Recording, b: Recording, renames: Sequence[tuple[str, str]] = (), b
     """`by_weights` takes equal weights as a sign that two modules are partners."""
     paths, others = module_paths(a), module_paths(b)
     rename = Renames(renames, paths, others)
-    wanted = {path: rename(path) for path in paths if path and rename(path) != path and rename(path) in others}
-    return Match(None, None, _Aligner(wanted, by_weights).level(_units(a, a.top_level), _units(b, b.top_level)))
+    renamed = {path: rename(path) for path in paths if path and rename(path) != path and rename(path) in others}
+    return Match(
+        None, None, _Aligner(renamed, by_weights).match(_module_calls(a, a.top_level), _module_calls(b, b.top_level))
+    )
 
 
 class _Aligner:
-    def __init__(self, wanted: dict[str, str], by_weights: bool) -> None:
-        self._wanted, self._spoken_for, self._by_weights = wanted, set(wanted.values()), by_weights
+    def __init__(self, renamed: dict[str, str], by_weights: bool) -> None:
+        self._renamed, self._new_paths, self._by_weights = renamed, set(renamed.values()), by_weights
 
-    def level(self, left: list[_Unit], right: list[_Unit]) -> list[Match]:
+    def match(self, left: list[_ModuleCall], right: list[_ModuleCall]) -> list[Match]:
         """A container with no partner is opened, so that a flat port pairs with a nested original."""
-        opened: tuple[list[_Unit], list[_Unit]] = [], []
+        opened: tuple[list[_ModuleCall], list[_ModuleCall]] = [], []
         while True:
             partners = self._partners(left, right)
             taken = set(partners.values())
-            lone = [unit for unit in left if unit not in partners], [unit for unit in right if unit not in taken]
-            containers = [unit for side in lone for unit in side if unit.children]
+            unpaired = [each for each in left if each not in partners], [each for each in right if each not in taken]
+            containers = [each for side in unpaired for each in side if each.children]
             if not containers:
                 break
-            both = min(max((unit.size for unit in side), default=0) for side in lone)
-            chosen = {unit for unit in containers if unit.size > both} or set(containers)
-            for gone, side in zip(opened, (left, right)):
-                gone += [unit for unit in side if unit in chosen]
+            # Open those first that are too large to have a partner among the other side's calls.
+            largest = min(max((each.size for each in side), default=0) for side in unpaired)
+            chosen = {each for each in containers if each.size > largest} or set(containers)
+            for already_opened, side in zip(opened, (left, right)):
+                already_opened += [each for each in side if each in chosen]
             left, right = (
-                [part for u in side for part in (u.children if u in chosen else [u])] for side in (left, right)
+                [part for each in side for part in (each.children if each in chosen else [each])]
+                for side in (left, right)
             )
         return [
-            Match(a.call if a else None, b.call if b else None, self.level(a.children, b.children) if a and b else [])
+            Match(a.call if a else None, b.call if b else None, self.match(a.children, b.children) if a and b else [])
             for a, b in _in_order(left + opened[0], right + opened[1], partners)
         ]
 
-    def _partners(self, left: list[_Unit], right: list[_Unit]) -> dict[_Unit, _Unit]:
-        found: dict[_Unit, _Unit] = {}
-        _pair_by(found, left, right, lambda unit: self._wanted.get(unit.call.path), lambda unit: unit.call.path, True)
-        left = [unit for unit in left if unit.call.path not in self._wanted]
-        right = [unit for unit in right if unit.call.path not in self._spoken_for]
-        if [unit.call.path for unit in left] == [unit.call.path for unit in right]:
+    def _partners(self, left: list[_ModuleCall], right: list[_ModuleCall]) -> dict[_ModuleCall, _ModuleCall]:
+        found: dict[_ModuleCall, _ModuleCall] = {}
+        _pair_by(found, left, right, lambda each: self._renamed.get(each.call.path), lambda each: each.call.path, True)
+        left = [each for each in left if each.call.path not in self._renamed]
+        right = [each for each in right if each.call.path not in self._new_paths]
+        if [each.call.path for each in left] == [each.call.path for each in right]:
             return found | dict(zip(left, right))
         _pair_by(found, left, right, _path, _path, True)
         if self._by_weights:
-            _pair_by(found, left, right, lambda unit: unit.weights, lambda unit: unit.weights, False)
+            _pair_by(found, left, right, lambda each: each.fingerprint, lambda each: each.fingerprint, False)
         _pair_by(found, left, right, _name_and_shapes, _name_and_shapes, False)
         taken = set(found.values())
-        return found | _by_order([u for u in left if u not in found], [u for u in right if u not in taken])
+        return found | _by_order(
+            [each for each in left if each not in found], [each for each in right if each not in taken]
+        )
 
 
-def _path(unit: _Unit) -> str | None:
-    """A number in a Sequential shifts when a layer is added, so it is no name."""
-    return None if unit.name.isdecimal() else unit.call.path
+def _path(each: _ModuleCall) -> str | None:
+    """A layer's number in a Sequential changes when another is added, so it is not trusted."""
+    return None if each.name.isdecimal() else each.call.path
 
 
-def _name_and_shapes(unit: _Unit) -> Hashable | None:
-    return None if unit.name.isdecimal() else (unit.name, unit.shapes, unit.size)
+def _name_and_shapes(each: _ModuleCall) -> Hashable | None:
+    return None if each.name.isdecimal() else (each.name, each.shapes, each.size)
 
 
-Key = Callable[[_Unit], Hashable | None]
+Key = Callable[[_ModuleCall], Hashable | None]
 
 
 def _pair_by(
-    found: dict[_Unit, _Unit], left: list[_Unit], right: list[_Unit], ours: Key, theirs: Key, uneven: bool
+    found: dict[_ModuleCall, _ModuleCall],
+    left: list[_ModuleCall],
+    right: list[_ModuleCall],
+    ours: Key,
+    theirs: Key,
+    uneven: bool,
 ) -> None:
-    """Pair the nth call that has a key with the nth on the other side; unless `uneven`, only if they are as many."""
+    """Pair the nth call that has a key with the nth on the other side. Unless `uneven`, both must have as many."""
     taken = set(found.values())
-    groups: defaultdict[Hashable, tuple[list[_Unit], list[_Unit]]] = defaultdict(lambda: ([], []))
-    for side, (units, key) in enumerate(((left, ours), (right, theirs))):
-        for unit in units:
-            if unit not in found and unit not in taken and (name := key(unit)) is not None:
-                groups[name][side].append(unit)
+    groups: defaultdict[Hashable, tuple[list[_ModuleCall], list[_ModuleCall]]] = defaultdict(lambda: ([], []))
+    for side, (calls, key) in enumerate(((left, ours), (right, theirs))):
+        for each in calls:
+            if each not in found and each not in taken and (name := key(each)) is not None:
+                groups[name][side].append(each)
     for firsts, seconds in groups.values():
         if uneven or len(firsts) == len(seconds):
             found.update(zip(firsts, seconds))
 
 
-def _likeness(a: _Unit, b: _Unit) -> int:
+def _similarity(a: _ModuleCall, b: _ModuleCall) -> int:
     """Zero for calls that cannot be the same."""
-    alike = a.kind == b.kind
-    if a.elements != b.elements and not (alike and a.call.path == b.call.path):
+    same_class = a.class_name == b.class_name
+    if a.output_size != b.output_size and not (same_class and a.call.path == b.call.path):
         return 0
-    if not alike and a.builtin and b.builtin and a.kind.startswith(_PASSIVE) != b.kind.startswith(_PASSIVE):
+    if (
+        not same_class
+        and a.builtin
+        and b.builtin
+        and a.class_name.startswith(_PASS_THROUGH) != b.class_name.startswith(_PASS_THROUGH)
+    ):
         return 0
     if abs(a.size - b.size) > max(a.size, b.size) / (8 if a.children or b.children else 2):
-        return int(alike and a.call.path == b.call.path)
-    return 1 + 4 * alike + 2 * (a.size == b.size) + 2 * (a.shapes == b.shapes) + (a.name == b.name)
+        return int(same_class and a.call.path == b.call.path)
+    return 1 + 4 * same_class + 2 * (a.size == b.size) + 2 * (a.shapes == b.shapes) + (a.name == b.name)
 
 
-def _by_order(left: list[_Unit], right: list[_Unit]) -> dict[_Unit, _Unit]:
-    found: dict[_Unit, _Unit] = {}
+def _by_order(left: list[_ModuleCall], right: list[_ModuleCall]) -> dict[_ModuleCall, _ModuleCall]:
+    found: dict[_ModuleCall, _ModuleCall] = {}
     i = j = 0
     while i < len(left) and j < len(right):
         if left[i].signature == right[j].signature:
@@ -171,15 +192,15 @@ def _by_order(left: list[_Unit], right: list[_Unit]) -> dict[_Unit, _Unit]:
     return found
 
 
-def _best_pairs(left: list[_Unit], right: list[_Unit]) -> list[tuple[int, int]]:
-    """The pairs, in order on both sides, with the greatest total likeness."""
+def _best_pairs(left: list[_ModuleCall], right: list[_ModuleCall]) -> list[tuple[int, int]]:
+    """The pairs, in order on both sides, with the greatest total similarity."""
     best = [[0] * (len(right) + 1) for _ in range(len(left) + 1)]
     for i in reversed(range(len(left))):
         for j in reversed(range(len(right))):
-            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + _likeness(left[i], right[j]))
+            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + _similarity(left[i], right[j]))
     pairs, i, j = [], 0, 0
     while i < len(left) and j < len(right):
-        if (score := _likeness(left[i], right[j])) and best[i][j] == best[i + 1][j + 1] + score:
+        if (score := _similarity(left[i], right[j])) and best[i][j] == best[i + 1][j + 1] + score:
             pairs.append((i, j))
             i, j = i + 1, j + 1
         elif best[i][j] == best[i + 1][j]:
@@ -190,20 +211,20 @@ def _best_pairs(left: list[_Unit], right: list[_Unit]) -> list[tuple[int, int]]:
 
 
 def _in_order(
-    left: list[_Unit], right: list[_Unit], partners: dict[_Unit, _Unit]
-) -> Iterator[tuple[_Unit | None, _Unit | None]]:
+    left: list[_ModuleCall], right: list[_ModuleCall], partners: dict[_ModuleCall, _ModuleCall]
+) -> Iterator[tuple[_ModuleCall | None, _ModuleCall | None]]:
     """A's order of completion. A call that only B has follows the partner of the one before it."""
-    left, right = (sorted(side, key=lambda unit: (unit.last, -unit.call.id)) for side in (left, right))
+    left, right = (sorted(side, key=lambda each: (each.last_call, -each.call.id)) for side in (left, right))
     taken = set(partners.values())
-    following: defaultdict[_Unit | None, list[_Unit]] = defaultdict(list)
+    following: defaultdict[_ModuleCall | None, list[_ModuleCall]] = defaultdict(list)
     latest = None
-    for unit in right:
-        if unit in taken:
-            latest = unit
+    for each in right:
+        if each in taken:
+            latest = each
         else:
-            following[latest].append(unit)
-    yield from ((None, lone) for lone in following[None])
-    for unit in left:
-        yield unit, partners.get(unit)
-        if unit in partners:
-            yield from ((None, lone) for lone in following[partners[unit]])
+            following[latest].append(each)
+    yield from ((None, unpaired) for unpaired in following[None])
+    for each in left:
+        yield each, partners.get(each)
+        if each in partners:
+            yield from ((None, unpaired) for unpaired in following[partners[each]])

@@ -13,10 +13,10 @@ class Renames:
         self._new: dict[str, str] = {}
         for given in renames:
             old, new = (name.removesuffix("*").strip(".") for name in given)
-            if not (_named(old, paths) and _named(new, others)):
-                side, name = ("B", new) if _named(old, paths) else ("A", old)
-                turned = "; A's name comes first" if _named(new, paths) and _named(old, others) else ""
-                raise Refusal(f"--map {'='.join(given)}: {side} has no module {name}{turned}")
+            if not (_occurs(old, paths) and _occurs(new, others)):
+                side, name = ("B", new) if _occurs(old, paths) else ("A", old)
+                advice = "; A's name comes first" if _occurs(new, paths) and _occurs(old, others) else ""
+                raise Refusal(f"--map {'='.join(given)}: {side} has no module {name}{advice}")
             self._new[old] = new
         self._prefix = self._new.pop("", "")
         patterns = [
@@ -30,5 +30,5 @@ class Renames:
         return ".".join(filter(None, [self._prefix, *renamed.split(".")]))
 
 
-def _named(name: str, paths: Collection[str]) -> bool:
+def _occurs(name: str, paths: Collection[str]) -> bool:
     return not name or any(f".{name}." in f".{path}." for path in paths)

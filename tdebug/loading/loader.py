@@ -44,9 +44,14 @@ class Loaded:
     guessed_inputs: bool
 
 
-def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
+def load(
+    options: LoadOptions,
+    report: Callable[[str], None],
+    while_building: contextlib.AbstractContextManager[object] | None = None,
+) -> Loaded:
     """Build the model and its inputs, telling `report` what is being waited for.
 
+    `while_building` is entered until the model has its weights, device and dtype.
     Raises Refusal for whatever cannot be done, after which it may be called again with other options.
     """
     dtype, autocast = float_dtype("--dtype", options.dtype), float_dtype("--autocast", options.autocast)
@@ -55,12 +60,13 @@ def load(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
     notes: list[str] = []
     _seed(options.seed)
     with fresh_imports(options.target, notes):
-        opened = _open(options, notes, report)
-        model = opened.built.model
-        device = _device(options.device)  # only now, since the file may import the package that adds the device
-        if isinstance(model, nn.Module) and (device or dtype):
-            with user_code("Applying --device and --dtype"):
-                model.to(device, dtype)
+        with while_building or contextlib.nullcontext():
+            opened = _open(options, notes, report)
+            model = opened.built.model
+            device = _device(options.device)  # only now, since the file may import the package that adds the device
+            if isinstance(model, nn.Module) and (device or dtype):
+                with user_code("Applying --device and --dtype"):
+                    model.to(device, dtype)
         report("making the inputs")
         factory = InputFactory(model, opened.namespace, options.seed, dtype, device, notes)
         resolver = InputResolver(factory, options)
@@ -123,14 +129,19 @@ def _open(options: LoadOptions, notes: list[str], report: Callable[[str], None])
     if options.mode and isinstance(built.model, nn.Module):
         with user_code(f"--{options.mode}"):
             built.model.train(options.mode == "train")
-    for code in options.setup:
-        names = opened.namespace
+    built.model = run_setup(options.setup, built.model, opened.namespace)
+    return opened
+
+
+def run_setup(lines: list[str], model: Any, names: dict[str, Any]) -> Any:
+    """Returns the model, which the lines may have replaced."""
+    for code in lines:
         names.setdefault("torch", torch)
-        names["model"] = built.model
+        names["model"] = model
         with user_code(f"--setup {code}"):
             exec(compile(code, "<setup>", "exec"), names)
-        built.model = names["model"]
-    return opened
+        model = names["model"]
+    return model
 
 
 def _may_lack_a_package(opened: OpenedTarget) -> bool:

@@ -1,5 +1,7 @@
 """What a new program process is told to do."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 from tdebug.protocol.options import LoadOptions
@@ -22,8 +24,8 @@ class DiffOptions(Struct, kw_only=True):
     renames: list[tuple[str, str]] = []
     rtol: float | None = None
     atol: float | None = None
-    own_inputs: bool = False  # Whether the second run was given inputs, or weights, of its own.
-    own_weights: bool = False
+    own_inputs: bool = False  # Whether the second run was given inputs of its own.
+    weights_of: Literal["a", "each"] | None = None  # With None, only weights that were merely initialised are shared.
 
 
 class Launch(Struct, kw_only=True):

@@ -5,7 +5,7 @@ A backend is reached through its module, such as `torch.cuda` or `torch.mps`. No
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,8 @@ from tdebug.tensors import internals
 
 CAPTURING = "the device is capturing a graph, and reading it now would break the capture"
 IN_FLIGHT_BYTES = 1 << 28
+ALL_TF32 = ("matmul", "convolution", "recurrent")  # The kinds of op for which TF32 can be allowed.
+TF32_BACKENDS = ("cuda",)
 _BUILT_IN = ("cuda", "xpu", "mps", "mtia", "hpu")
 _UNWRITTEN = 0xA5  # Fills the end of a host buffer until the device writes to it.
 
@@ -56,6 +58,22 @@ def in_use() -> list[torch.device]:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def allowed_tf32() -> list[str]:
+    """The members of ALL_TF32 that this process allows now."""
+    cuda: Any = torch.backends.cuda
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # From torch 2.9. There, the older switches raise once the newer ones have been set.
+        allowed = [each.fp32_precision == "tf32" for each in (cuda.matmul, cudnn.conv, cudnn.rnn)]
+    else:
+        allowed = [cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.allow_tf32]
+    return list(itertools.compress(ALL_TF32, allowed))
+
+
+def uses_tf32(allowed: Collection[str], backend: str, kind: str) -> bool:
+    """Whether float32 ops of this kind may round their operands to 10 bits, on a backend such as "cuda"."""
+    return backend in TF32_BACKENDS and kind in allowed
 
 
 def free_memory(device: torch.device | None = None) -> int | None:

@@ -49,6 +49,8 @@ _HOOK_KINDS = {
     "_backward_hooks": "backward hook",
 }
 MODULE_CALL = nn.Module._call_impl.__code__
+# In eval mode these have a fused path, which they leave under any function mode.
+FUSABLE_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Quiet:

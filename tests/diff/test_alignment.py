@@ -1,10 +1,8 @@
-import time
-
 import pytest
 import torch
 from torch import nn
 
-from tdebug.diff import align
+from tdebug.diff import alignment
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import ModuleInfo, Recording
 from tests.diff.nets import Apply, Original, Port, first, tokens
@@ -116,16 +114,16 @@ def flat(kinds):
     return recording
 
 
-def test_alignment_is_near_linear():
-    def seconds(count, other):
+@pytest.mark.parametrize("prefix", ["", "My"])
+def test_the_work_of_alignment_grows_with_the_calls_and_not_their_square(monkeypatch, prefix):
+    def scores_for(count):
         kinds = [f"Kind{n % 7}" for n in range(count)]
-        a, b = flat(kinds), flat([other + kind for n, kind in enumerate(kinds) if n % 100])
-        start = time.process_time()
-        top = align(a, b)
-        spent = time.process_time() - start
-        assert sum(match.paired for match in top.children) >= 0.98 * count
-        assert other or all(m.a.module.classes == m.b.module.classes for m in top.children if m.paired)
-        return spent
+        scored = []
+        monkeypatch.setattr(alignment, "_similarity", lambda a, b: scored.append(None) or similarity(a, b))
+        top = alignment.align(flat(kinds), flat([prefix + kind for n, kind in enumerate(kinds) if n % 100]))
+        assert len(top.call_pairs()) >= 0.98 * count
+        assert prefix or all(a.module.classes == b.module.classes for a, b in top.call_pairs())
+        return len(scored)
 
-    for other in ("", "My"):
-        assert seconds(10_000, other) < 30 * seconds(1_000, other)
+    similarity = alignment._similarity
+    assert 0 < scores_for(4000) < 9 * scores_for(500)

@@ -16,7 +16,10 @@ def compare(context: CommandContext, _: Arguments) -> CommandResult:
     found = context.ask(requests.ReadComparison())
     width = min(context.width, 100)
     lines = [*comparison.divergence(found, context.width), Text()]
-    lines += [comparison.pair_heading(width), *(comparison.pair_row(pair, width) for pair in found.calls), Text()]
-    lines += comparison.error_plot(found, width, PLOT_LINES, context.terminal)
-    data = {"first_divergence": found.first_divergence, "calls": found.calls, "notes": found.notes}
+    if not found.checkpoints:
+        lines += [*comparison.table(found, found.calls, width), Text()]
+        lines += comparison.error_plot(found, width, PLOT_LINES, context.terminal)
+    elif differing := [pair for pair in found.calls if pair.verdict != "same"]:
+        lines += comparison.table(found, differing, width)
+    data = {name: getattr(found, name) for name in ("first_divergence", "weights", "calls", "notes")}
     return CommandResult(lines, data)

@@ -24,7 +24,6 @@ from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import user_frame
 
 WATCHED_ONLY = "only watched: use --record, or a breakpoint, to record inside it"
-_FUSABLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _RAISED: Any = object()
 
 
@@ -220,7 +219,7 @@ class ModuleHooks:
             active.remove_hook = internals.append_forward_hook(active.module, last_hook)
 
     def _why_untraced(self, module: nn.Module, call: Call) -> str:
-        if not call.training and isinstance(module, _FUSABLE):
+        if not call.training and isinstance(module, internals.FUSABLE_MODULES):
             if not (call.grad_enabled and all(parameter.requires_grad for parameter in module.parameters())):
                 return "may run fused, which tracing its ops would prevent"
         elif issubclass(type(module), torch.jit.ScriptModule):

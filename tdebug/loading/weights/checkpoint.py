@@ -51,10 +51,10 @@ def load_weights(model: object, checkpoint: Checkpoint, notes: list[str]) -> Non
     if not isinstance(model, nn.Module):
         raise Refusal("--weights needs an nn.Module, and the target is a plain function.")
     name, own = checkpoint.name, model.state_dict()
-    states = _state_dicts(checkpoint.contents, "")
+    states = state_dicts(checkpoint.contents)
     if not states:
         raise Refusal(f"{name} holds no state dict.")
-    readings = [(place, state, _match(state, own)) for place, state in states.items()]
+    readings = [(place, state, match_keys(state, own)) for place, state in states.items()]
     place, state, sources = max(readings, key=lambda reading: len(reading[2]))
     if not sources:
         raise Refusal(f"No key of {name} fits the model.\n  The file has: {some(state)}\n  The model has: {some(own)}")
@@ -83,7 +83,7 @@ def load_weights(model: object, checkpoint: Checkpoint, notes: list[str]) -> Non
     notes += [f"{title}: {some(keys, 40)}" for title, keys in problems.items() if keys]
 
 
-def _state_dicts(saved: Any, place: str) -> dict[str, Mapping[str, Any]]:
+def state_dicts(saved: Any, place: str = "") -> dict[str, Mapping[str, Any]]:
     """Every dict of tensors in a checkpoint by its place, the usual places first."""
     if isinstance(saved, list | tuple):
         saved = dict(enumerate(saved))
@@ -93,11 +93,11 @@ def _state_dicts(saved: Any, place: str) -> dict[str, Mapping[str, Any]]:
     if any(isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in saved.items()):
         found[place] = {str(key): value for key, value in saved.items()}
     for key in sorted(saved, key=lambda key: key not in _USUAL_KEYS):
-        found |= _state_dicts(saved[key], f"{place}[{key!r}]")
+        found |= state_dicts(saved[key], f"{place}[{key!r}]")
     return found
 
 
-def _match(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+def match_keys(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
     """For each of the model's keys, the file's: the same, or the same but for the prefixes that wrappers add."""
     bare = {_WRAPPERS.sub("", key): key for key in state}
     exact = {key: key for key in own if key in state}

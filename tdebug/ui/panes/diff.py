@@ -29,10 +29,10 @@ class DiffPane(ListPane[DiffState]):
         comparison = state.comparison or snapshot.ask(requests.ReadComparison())
         cursor = state.cursor if state.comparison else replace(state.cursor, row=_first_divergence(comparison))
         cursor = cursor.fitted(len(comparison.calls), max(3, height // 5))
-        lines = [*_overview(snapshot, comparison), pair_heading(width)]
+        lines = [*_overview(snapshot, comparison), pair_heading(comparison, width)]
         state = replace(state, comparison=comparison, cursor=cursor, first_line=len(lines))
         for number in cursor.visible:
-            lines.append(cursor.marked(number, pair_row(comparison.calls[number], width), snapshot.focused))
+            lines.append(cursor.marked(number, pair_row(comparison, comparison.calls[number], width), snapshot.focused))
         if not comparison.calls:
             return Drawing(lines, state)
         try:
@@ -57,6 +57,8 @@ def _first_divergence(comparison: Comparison) -> int:
 
 def _overview(snapshot: Snapshot[DiffState], comparison: Comparison) -> list[Text]:
     width, terminal = snapshot.width, snapshot.terminal
+    if comparison.checkpoints:
+        return divergence(comparison, width)[:5]
     if width < 100:
         return divergence(comparison, width)[:3] + error_plot(comparison, width, 4, terminal)
     half = (width - 2) // 2

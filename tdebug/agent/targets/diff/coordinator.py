@@ -12,17 +12,23 @@ from typing import IO
 import msgspec
 
 from tdebug.agent.session import Session
-from tdebug.agent.targets.diff.worker import Job, Word
+from tdebug.agent.targets.diff.checkpoint_files import are_checkpoints, compare_files
+from tdebug.agent.targets.diff.sharing import SideName, extras
+from tdebug.agent.targets.diff.worker import Failed, Progress, Recorded, RecordRequest, Reply
 from tdebug.agent.targets.file import FileTarget
 from tdebug.agent.targets.saved import stand_in
-from tdebug.diff import Difference
+from tdebug.diff import Difference, Side, compare_runs
+from tdebug.diff.tolerances import UserTolerance
 from tdebug.engine.control.controller import StopPoint
+from tdebug.protocol.launch import DiffOptions
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.recording import tdb
+from tdebug.recording.log import Recording
+from tdebug.tensors import devices
 from tdebug.tensors.internals import Quiet
 
-# The same places to import from as this process, in which the working directory shadows nothing.
-_BOOT = """\
+# A worker imports from the same places as this process, so a file in the working directory shadows nothing.
+_START_WORKER = """\
 import sys
 sys.path[:] = sys.argv[3:]
 sys.path.append(sys.argv[2])
@@ -36,77 +42,118 @@ class DiffTarget(FileTarget):
     def open(self, options: LoadOptions) -> StopPoint:
         session, diff = self.session, self.session.launch.diff
         assert diff is not None
-        runs, notes = _record(session, {"A": options, "B": diff.other})
-        self.program.report("comparing the two runs")
-        with Quiet():
-            difference = Difference(runs["A"].recording, runs["B"].recording, diff.renames, diff.rtol, diff.atol, notes)
-        stop = stand_in(session, runs["A"], [])
+        if are_checkpoints(options.target, diff.other.target):
+            difference, shown = compare_files(options, diff, self.program.report), tdb.Saved(Recording(0))
+        else:
+            sides: dict[SideName, LoadOptions] = {"A": options, "B": diff.other}
+            runs, notes = _read_recordings(sides, diff, _cache_size(session))
+            replies = _record_models(session, sides, runs)
+            self.program.report("comparing the two runs")
+            difference, shown = compare_sides(runs, replies, diff, notes), runs["A"]
+            shown.scene.notes = []  # They are among the comparison's, so that nothing is printed before the verdict.
+        stop = stand_in(session, shown, [])
         session.run.difference = difference
         return stop
 
 
-def _record(session: Session, sides: dict[str, LoadOptions]) -> tuple[dict[str, tdb.Saved], list[str]]:
-    """A recording, or else A, leads: the other side takes its inputs and weights."""
-    budget = session.budget // 4  # Each tensor is read about once.
-    files = {name: options.target for name, options in sides.items() if options.target.lower().endswith(".tdb")}
-    runs = {name: tdb.load(target, budget) for name, target in files.items()}
+def compare_sides(
+    runs: dict[SideName, tdb.Saved], replies: dict[SideName, Recorded], diff: DiffOptions, notes: list[str]
+) -> Difference:
+    """`replies` are from the workers. A side that was a recording from the start has none."""
+    sides = {
+        name: Side(run.recording, extras(run, "weight/"), replies[name].tf32 if name in replies else devices.ALL_TF32)
+        for name, run in runs.items()
+    }
+    notes = [*notes, *(note for reply in replies.values() for note in reply.notes)]
+    for note in dict.fromkeys([*runs["A"].scene.notes, *runs["B"].scene.notes]):
+        notes.append(f"{' and '.join(name for name in sorted(runs) if note in runs[name].scene.notes)}: {note}")
+    sharing = next((reply.weights for reply in replies.values() if reply.weights), None)
+    with Quiet():
+        return compare_runs(
+            sides["A"], sides["B"], diff.renames, UserTolerance.of(diff.rtol, diff.atol), sharing, notes
+        )
+
+
+def _cache_size(session: Session) -> int:
+    return session.budget // 4  # Each tensor is read about once.
+
+
+def _read_recordings(
+    sides: dict[SideName, LoadOptions], diff: DiffOptions, cache_size: int
+) -> tuple[dict[SideName, tdb.Saved], list[str]]:
+    """The sides that are `.tdb` files, and notes on them."""
+    paths = {name: options.target for name, options in sides.items() if options.target.lower().endswith(".tdb")}
+    if diff.weights_of == "a" and "B" in paths:
+        raise Refusal(f"--weights-of a: {paths['B']} is a recording, so it cannot be given other weights")
+    runs = {name: tdb.load(path, cache_size) for name, path in paths.items()}
     notes = ["Both are recordings, so each has the inputs and weights that it was run with."] if len(runs) == 2 else []
-    for name, target in files.items():
-        if ignored := _changes(sides[name], sides["B" if name == "A" else "A"]):
+    for name, path in paths.items():
+        if ignored := _own_options(sides[name], sides["B" if name == "A" else "A"]):
             notes.append(f"{name} is a recording, so it ignores the options for its {ignored}.")
         if failure := runs[name].recording.failure:
-            notes.append(f"{name} ({target}) ends in a {failure.type}, so only the calls before that are compared.")
-    with ExitStack() as stack:
-        # Both start now, so that the second has imported torch by the time that it is needed.
-        workers = {name: _Worker(session, name, stack) for name in sides if name not in files}
-        lead: str | int | None = next(iter(files.values()), None)
-        for name, worker in workers.items():
-            notes += worker.record(sides[name], lead)
-            runs[name] = tdb.read(worker.file, f"the recording of {name}", budget)
-            lead = worker.file.fileno()
-    if any("loss" in run.scene.guesses for run in runs.values()):
-        notes.append("With no loss given, backward starts from a fixed random gradient (see --loss).")
+            notes.append(f"{name} ({path}) ends in a {failure.type}, so only the calls before that are compared.")
     return runs, notes
 
 
-def _changes(options: LoadOptions, other: LoadOptions) -> str:
-    """The options that were meant for this side alone."""
-    plain = LoadOptions(target=options.target)
+def _own_options(options: LoadOptions, other: LoadOptions) -> str:
+    """The names of the options that were given for this side alone."""
+    default = LoadOptions(target=options.target)
     names = options.__struct_fields__
-    return ", ".join(n for n in names if getattr(options, n) not in (getattr(plain, n), getattr(other, n)))
+    return ", ".join(n for n in names if getattr(options, n) not in (getattr(default, n), getattr(other, n)))
+
+
+def _record_models(
+    session: Session, sides: dict[SideName, LoadOptions], runs: dict[SideName, tdb.Saved]
+) -> dict[SideName, Recorded]:
+    """Add the missing sides to `runs`. The side that is a recording is the donor. If neither is, A is the donor."""
+    donor: str | IO[bytes] | None = next((sides[name].target for name in runs), None)
+    replies = {}
+    with ExitStack() as stack:
+        # Both start now, so that the second has imported torch by the time that it is needed.
+        workers = {name: _Worker(session, name, stack) for name in sides if name not in runs}
+        for name, worker in workers.items():
+            replies[name] = worker.record(sides[name], donor)
+            runs[name] = tdb.read(worker.file, f"the recording of {name}", _cache_size(session))
+            donor = worker.file
+    return replies
 
 
 class _Worker:
-    """Its file has no name, and it ends when its connection closes. So nothing is left however this process ends."""
+    """Its file has no name, and it exits when its connection closes. So nothing is left, however this process ends."""
 
-    def __init__(self, session: Session, name: str, stack: ExitStack) -> None:
+    def __init__(self, session: Session, name: SideName, stack: ExitStack) -> None:
         self._session, self._name = session, name
         self.file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - the stack closes it.
         self._connection, theirs = Pipe()
         stack.callback(self._connection.close)
-        root = str(Path(__file__).parents[2])
+        root = str(Path(__file__).parents[4])
         with theirs:
-            command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), root, *sys.path]
+            command = [sys.executable, "-c", _START_WORKER, str(theirs.fileno()), root, *sys.path]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         stack.callback(self._process.wait)
         stack.callback(self._process.kill)
 
-    def record(self, options: LoadOptions, lead: str | int | None) -> list[str]:
-        """`lead` is the path or descriptor of the other side's recording. Returns notes on what the two share."""
+    def record(self, options: LoadOptions, donor: str | IO[bytes] | None) -> Recorded:
+        """`donor` is the other side's recording, or its path."""
         program, label = self._session.program, f"{self._name} ({options.target})"
         launch = msgspec.structs.replace(program.launch, memory=self._session.budget)
-        job = Job(self._name, options, launch, str(program.folder.path), lead if isinstance(lead, str) else None)
-        activity = "starting"
+        request, files = RecordRequest(self._name, options, launch, str(program.folder.path)), [self.file]
+        if isinstance(donor, str):
+            request.donor_path = donor
+        elif donor is not None:
+            files.append(donor)
+        activity, decoder = "starting", msgspec.msgpack.Decoder(Reply)
         try:
-            job.send(self._connection, [self.file.fileno(), *([lead] if isinstance(lead, int) else [])])
-            while (word := msgspec.msgpack.decode(self._connection.recv_bytes(), type=Word)).kind == "progress":
-                activity = word.lines[0]
+            request.send(self._connection, [file.fileno() for file in files])
+            while isinstance(reply := decoder.decode(self._connection.recv_bytes()), Progress):
+                activity = reply.activity
                 program.report(f"{self._name}: {activity}")
         except (EOFError, ConnectionError):
             status = self._process.wait()
             how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
             raise Refusal(f"{label} {how} while {activity}") from None
-        if word.kind == "refused":
-            raise Refusal(f"{label} {word.lines[0]}")
+        if isinstance(reply, Failed):
+            raise Refusal(f"{label} {reply.message}")
         self._process.wait()
-        return word.lines
+        assert isinstance(reply, Recorded)
+        return reply

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Literal, NoReturn
+from typing import IO, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -17,26 +17,27 @@ from msgspec import Struct
 from tdebug.agent.process.program import Program, flush_output
 from tdebug.agent.saving import as_saved, loose_values
 from tdebug.agent.session import Session
-from tdebug.agent.targets.diff.sharing import Follower, starting_point
+from tdebug.agent.targets.diff.sharing import Receiver, SideName, starting_tensors
 from tdebug.agent.targets.embedded import Unattended
-from tdebug.agent.targets.model import run_model
+from tdebug.agent.targets.model import as_module, run_model
 from tdebug.loading import load
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.protocol.views import WeightReport
 from tdebug.recording import tdb
-from tdebug.tensors.devices import RngState
+from tdebug.tensors import devices
 from tdebug.tensors.internals import Quiet
 
 
-class Job(Struct):
-    """It is followed by descriptors: the file to write, and perhaps the other side's."""
+class RecordRequest(Struct):
+    """File descriptors follow it: the file to write, and the donor's recording if another worker wrote that."""
 
-    name: str
+    name: SideName
     options: LoadOptions
     launch: Launch
-    folder: str
-    lead: str | None  # The other side, if it is a recording with a name.
+    folder: str = ""
+    donor_path: str | None = None  # The donor's recording, if the user named it.
 
     def send(self, connection: Connection, descriptors: list[int]) -> None:
         connection.send_bytes(msgspec.msgpack.encode(self))
@@ -44,73 +45,93 @@ class Job(Struct):
             socket.send_fds(channel, [b"."], descriptors)
 
 
-class Word(Struct):
-    kind: Literal["progress", "refused", "done"]
-    lines: list[str]
+class Progress(Struct, tag=True):
+    activity: str
+
+
+class Failed(Struct, tag=True):
+    message: str  # It goes on from the name of the side.
+
+
+class Recorded(Struct, tag=True):
+    notes: list[str]
+    tf32: list[str]
+    weights: WeightReport | None  # What it took from the donor, if it had one.
+
+
+Reply = Progress | Failed | Recorded
 
 
 def main(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     try:
-        job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
+        request = msgspec.msgpack.decode(connection.recv_bytes(), type=RecordRequest)
         with socket.socket(fileno=os.dup(descriptor)) as channel:
-            files = [os.fdopen(number, "r+b") for number in socket.recv_fds(channel, 1, 2)[1]]
+            output, *donor_files = [os.fdopen(number, "r+b") for number in socket.recv_fds(channel, 1, 2)[1]]
     except (EOFError, ConnectionError):
         os._exit(1)
-    # Inside the folder of the process that asked, where `tdebug ls` does not look and which goes when that does.
-    place = ProgramFolder(Path(job.folder) / job.name)
-    shutil.rmtree(place.path, ignore_errors=True)
-    place.path.mkdir()
-    threading.Thread(target=_end_with, args=(connection, place), daemon=True).start()
+    # It is inside the coordinator's folder, so `tdebug ls` does not list it, and it is removed with that folder.
+    folder = ProgramFolder(Path(request.folder) / request.name)
+    shutil.rmtree(folder.path, ignore_errors=True)
+    folder.path.mkdir()
+    threading.Thread(target=_exit_when_closed, args=(connection, folder), daemon=True).start()
 
-    def say(word: Word) -> None:
-        connection.send_bytes(msgspec.msgpack.encode(word))
+    def send(reply: Reply) -> None:
+        connection.send_bytes(msgspec.msgpack.encode(reply))
 
-    session = Unattended(Program(place, job.launch, supervised=False)).session
+    session = Unattended(Program(folder, request.launch, supervised=False)).session
     try:
-        lead = tdb.read(files[1], "the other side's recording", 0) if files[1:] else None
-        lead = tdb.load(job.lead, 0) if job.lead else lead
-        last = Word("done", record(session, job, lead, files[0], lambda text: say(Word("progress", [text]))))
+        donor = tdb.load(request.donor_path, 0) if request.donor_path else None
+        if donor_files:
+            donor = tdb.read(donor_files[0], "the other side's recording", 0)
+        last: Reply = record(session, request, donor, output, lambda activity: send(Progress(activity)))
     except Refusal as refusal:
-        last = Word("refused", [str(refusal).encode(errors="backslashreplace").decode()])
+        last = Failed(str(refusal).encode(errors="backslashreplace").decode())
     flush_output()
-    place.remove()
-    say(last)
+    folder.remove()
+    send(last)
     os._exit(0)
 
 
-def _end_with(connection: Connection, place: ProgramFolder) -> None:
+def _exit_when_closed(connection: Connection, folder: ProgramFolder) -> None:
     with suppress(EOFError, ConnectionError):
         connection.recv_bytes()
-    place.remove()
+    folder.remove()
     os._exit(1)
 
 
 def record(
-    session: Session, job: Job, lead: tdb.Saved | None, file: IO[bytes], report: Callable[[str], None]
-) -> list[str]:
-    """Returns notes on what this side shares with `lead`. A Refusal's message follows the name of the side."""
-    follower = Follower(session, job.name, lead) if lead else None
+    session: Session, request: RecordRequest, donor: tdb.Saved | None, file: IO[bytes], report: Callable[[str], None]
+) -> Recorded:
+    """The message of a Refusal goes on from the name of the side."""
+    receiver = Receiver(session, request.name, donor) if donor else None
     try:
-        loaded = follower.load(job.options, report) if follower else load(job.options, report)
+        loaded = receiver.load(request.options, report) if receiver else load(request.options, report)
     except Refusal as refusal:
         raise Refusal(f"cannot be loaded: {refusal}") from None
+    # A large gradient is not copied, but read from `.grad`. So that must hold it alone, until the file is written.
+    as_module(loaded.model).zero_grad()
     with Quiet():
-        start = {} if follower else loose_values(starting_point(loaded) | RngState().as_tensors())
+        extras = loose_values(starting_tensors(loaded))
+    tf32 = devices.allowed_tf32()
     report("running the model")
     stop = run_model(session, loaded)
     session.run.stop_at(stop)
     if failure := session.recording.failure:
         where = f" at {failure.file}:{failure.line}" if failure.file else ""
         raise Refusal(f"raised {failure.type}{where}: {failure.message}")
+    tf32 += devices.allowed_tf32()  # The model may have changed the switches.
     report("writing its recording")
     with Quiet():
         saved = as_saved(session.run, session.server.status)
-        saved.extras |= start
+        saved.extras |= extras
         try:
             tdb.write(file, saved, math.inf)
         except OSError as error:
             raise Refusal(f"cannot write its recording: {error.strerror}. Set TMPDIR, or lower --memory.") from None
-    guessed = [f"The inputs of {job.name} are a guess (see -i)."] if loaded.guessed_inputs and not follower else []
-    return follower.notes if follower else guessed
+    if receiver:
+        return Recorded(receiver.notes, tf32, receiver.weights)
+    return Recorded(
+        [f"The inputs of {request.name} are a guess (see -i)."] if loaded.guessed_inputs else [], tf32, None
+    )

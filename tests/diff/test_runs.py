@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdebug.diff import Difference
+from tdebug.diff import compare_runs
+from tdebug.diff.tolerances import UserTolerance
 from tdebug.protocol.options import Refusal
 from tests.diff.nets import Apply, Original, around, first, resnet, tokens
 from tests.support import pretrained
@@ -33,7 +34,7 @@ def against_gpt2(gpt2, record):
     """Compares a model with distilgpt2, which is recorded once."""
     if not _references:
         _references["gpt2"] = record(gpt2, SENTENCE)
-    return lambda other, **options: Difference(_references["gpt2"], record(other, SENTENCE, **options)).comparison
+    return lambda other, **options: compare_runs(_references["gpt2"], record(other, SENTENCE, **options)).comparison
 
 
 def test_a_model_against_itself_is_identical_with_dropout(compare):
@@ -58,7 +59,7 @@ def test_the_figures_are_those_of_plain_torch(compare):
 
 def test_a_pair_gives_both_tensors_and_their_difference(record):
     a, b, x = around(torch.tanh), around(torch.sin), torch.randn(4, 8)
-    difference = Difference(record(a, x), record(b, x))
+    difference = compare_runs(record(a, x), record(b, x))
     tensors = {name: value.read() for name, value in difference.tensors(1)}
     assert list(tensors) == ["A: out", "B: out", "B - A"]
     assert tensors["B - A"].equal(b[:2](x) - a[:2](x))
@@ -197,16 +198,16 @@ def test_a_changed_weight_or_mode_is_named(compare):
     other = copy.deepcopy(model)
     other.blocks[1].attn.v.bias.data += 0.01
     found = compare(model, other, x).first_divergence
-    assert found.module == "blocks.1.attn.v" and "bias differs" in found.note
+    assert (found.module, found.relation) == ("blocks.1.attn.v", "values") and "v.bias differs" in found.note
     found = compare(model, copy.deepcopy(model).train(), x, dtype=torch.bfloat16).first_divergence
     assert found.module == "blocks.0.drop" and "training mode only in B" in found.note
 
 
 def test_other_inputs_or_another_loss_are_a_divergence(record):
     model, x = around(torch.tanh), torch.randn(4, 8)
-    found = Difference(record(model, x), record(model, x + 1)).comparison.first_divergence
+    found = compare_runs(record(model, x), record(model, x + 1)).comparison.first_divergence
     assert found.module == "" and "different inputs" in found.note
-    found = Difference(record(model, x, loss_fn=torch.sum), record(model, x, loss_fn=torch.mean)).comparison
+    found = compare_runs(record(model, x, loss_fn=torch.sum), record(model, x, loss_fn=torch.mean)).comparison
     assert (found.first_divergence.module, found.first_divergence.tensor) == ("", "loss")
 
 
@@ -230,11 +231,15 @@ def test_evicted_tensors_never_count_as_equal(compare):
 
 def test_given_tolerances_replace_the_automatic_ones(compare):
     a, b, x = around(torch.tanh), around(lambda x: x.tanh() * 1.001), torch.randn(4, 8)
-    assert first(compare(a, b, x)) == first(compare(a, b, x, rtol=1e-4)) == ("1", "forward")
-    assert first(compare(a, b, x, atol=1e-5)) == ("1", "forward")
-    assert first(compare(a, b, x, rtol=1e-2)) is first(compare(a, b, x, atol=0.1)) is None
-    assert first(compare(a, a, x, dtype=torch.bfloat16, rtol=1e-5)) == ("0", "forward")
-    assert first(compare(a, a, x, rtol=0, atol=0)) is None
+    assert first(compare(a, b, x)) == first(compare(a, b, x, tolerance=UserTolerance(1e-4, 0))) == ("1", "forward")
+    assert first(compare(a, b, x, tolerance=UserTolerance(0, 1e-5))) == ("1", "forward")
+    assert (
+        first(compare(a, b, x, tolerance=UserTolerance(1e-2, 0)))
+        is first(compare(a, b, x, tolerance=UserTolerance(0, 0.1)))
+        is None
+    )
+    assert first(compare(a, a, x, dtype=torch.bfloat16, tolerance=UserTolerance(1e-5, 0))) == ("0", "forward")
+    assert first(compare(a, a, x, tolerance=UserTolerance(0, 0))) is None
 
 
 class Experts(nn.Module):
@@ -252,7 +257,7 @@ class Experts(nn.Module):
 def test_a_token_that_rounding_sends_to_another_expert_is_no_divergence(compare):
     model = Experts()
     comparison = compare(model, model, torch.randn(2000, 16), dtype=torch.bfloat16)
-    assert comparison.first_divergence is None and any("its shape is" in pair.note for pair in comparison.calls)
+    assert comparison.first_divergence is None and any("Its shape is" in pair.note for pair in comparison.calls)
 
 
 def test_positions_too_large_for_bfloat16_are_found(compare):

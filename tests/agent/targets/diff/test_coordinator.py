@@ -4,25 +4,17 @@ import json
 import os
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from tdebug.agent.targets import embedded
-from tdebug.agent.targets.diff import worker
-from tdebug.diff import Difference
-from tdebug.loading import forget_user_modules
-from tdebug.protocol.launch import DiffOptions, Launch
 from tdebug.protocol.options import LoadOptions, Refusal
-from tdebug.recording import tdb
 from tdebug.supervisor import registry
 from tests.diff.nets import first
-from tests.support import TDEBUG, commands, replies, tdebug, write
+from tests.support import ROOT, TDEBUG, commands, replies, tdebug, write
 
-NETS = Path(__file__).with_name("nets.py").read_text()
+NETS = (ROOT / "tests/diff/nets.py").read_text()
 GATED = """
     import random, torch
     from torch import nn
@@ -41,27 +33,10 @@ GATED = """
 """
 
 
-@pytest.fixture
-def diff(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.fixture(autouse=True)
+def files(tmp_path):
     write(tmp_path / "models.py", NETS)
     write(tmp_path / "a.py", GATED.format("gate", "up", "self.gate(x).sigmoid() * self.up(x)"))
-
-    def run(a, b, **options):
-        launch = Launch(kind="diff", target=a.target, options=a, diff=DiffOptions(other=b, **options), catch=False)
-        runs = []
-        for name, own in (("A", a), ("B", b)):
-            with embedded.visiting(launch, embedded.Unattended) as target, tempfile.TemporaryFile() as file:
-                lead = runs[0] if runs else None
-                notes = worker.record(
-                    target.session, worker.Job(name, own, launch, "", None), lead, file, lambda text: None
-                )
-                runs.append(tdb.read(file, name, 1 << 20))
-            forget_user_modules()
-        return Difference(runs[0].recording, runs[1].recording, launch.diff.renames, notes=notes).comparison
-
-    return run
 
 
 def net(name, **options):
@@ -79,7 +54,7 @@ def test_a_port_is_given_the_weights_under_its_own_names(diff):
     original = net("Original", setup=[f"{spoil} if hasattr(model, 'table') else 0"])
     comparison = diff(original, net("Port", setup=original.setup))
     assert comparison.first_divergence is None
-    assert "Both have the weights of A (51 tensors, 51 of them matched under other names)." in comparison.notes
+    assert len(comparison.weights.shared) == 51 and "51 of them matched under other names" in " ".join(comparison.notes)
     faulty = net("Port", setup=[*original.setup, "model.layers[1].mixer.scale = 1"])
     assert first(diff(original, faulty)) == ("blocks.1.attn", "forward")
 
@@ -92,7 +67,7 @@ def test_layers_defined_or_called_in_another_order_get_the_right_weights(diff, t
 
 def test_setup_for_one_side_is_not_undone_by_the_copy(diff):
     found = diff(net("Original"), net("Original", setup=["model.head.bias.data += 1"])).first_divergence
-    assert found.module == "head" and "bias differs" in found.note
+    assert found.module == "head" and "head.bias differs" in found.note
     assert diff(net("Original"), net("Original", setup=["model.head = nn.Linear(32, 50)"])).first_divergence is None
 
 
@@ -100,8 +75,10 @@ def test_what_is_not_shared_is_said(diff):
     wide = diff(LoadOptions(target="a.py"), LoadOptions(target="a.py:Net", arguments=["width=9"], inputs=["4x8"]))
     assert first(wide) == ("gate", "forward")
     assert "keeps its own gate.weight (its shape is [9, 8], against [8, 8])" in " ".join(wide.notes)
-    seeded = diff(net("Original"), net("Original", seed=1), own_inputs=True, own_weights=True)
-    assert seeded.first_divergence and sum("its own" in note for note in seeded.notes) == 3
+    seeded = diff(net("Original"), net("Original", seed=1), own_inputs=True, weights_of="each")
+    assert (
+        seeded.first_divergence and sum("its own" in note for note in seeded.notes) == 2 and not seeded.weights.shared
+    )
 
 
 def test_a_side_that_fails_says_why(diff):
@@ -124,6 +101,53 @@ def test_a_recording_gives_its_inputs_to_a_model(diff):
     comparison, shown = replies(done)
     assert {pair["verdict"] for pair in comparison["calls"]} == {"same"}
     assert (done.returncode, shown["value"]) == (0, 4)
+
+
+WIDE = """
+    import torch
+    from torch import nn
+
+    model = nn.Sequential(nn.Embedding(1024, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 1024, bias=False))
+    model[2].weight = model[0].weight
+    example_inputs = torch.arange(4)
+    model(example_inputs).sum().backward()
+"""
+
+
+def test_gradients_that_only_grad_holds_are_compared_element_by_element(diff, tmp_path, device):
+    write(tmp_path / "wide.py", WIDE)
+    wide = LoadOptions(target="wide.py", device=device)
+    assert {(pair.verdict, pair.relative) for pair in diff(wide, wide).calls} == {("same", 0)}
+    flip = (
+        "model[1].forward = lambda x, f=model[1]: x @ (f.weight.detach() + (f.weight - f.weight.detach()).T).T + f.bias"
+    )
+    found = diff(wide, LoadOptions(target="wide.py", device=device, setup=[flip])).first_divergence
+    assert (found.module, found.phase) == ("1", "backward") and "weight.grad" in found.tensor
+
+
+@pytest.mark.parametrize("device_of_a", ["cpu", None], ids=["from the cpu", "on one device"])
+def test_a_side_runs_on_an_accelerator(diff, accelerator, device_of_a):
+    original = net("Original", device=device_of_a or accelerator)
+    for name in ("Original", "Port"):
+        comparison = diff(original, net(name, device=accelerator))
+        assert comparison.first_divergence is None and len(comparison.weights.shared) == 51
+        assert {pair.verdict for pair in comparison.calls} <= {"same", "rounding", "inherited", "unpaired"}
+        assert ("embed", "backward") in [(pair.module, pair.phase) for pair in comparison.calls]
+    faulty = net("Port", device=accelerator, setup=["model.layers[1].mixer.scale = 1"])
+    assert first(diff(original, faulty)) == ("blocks.1.attn", "forward")
+
+
+def test_dropout_repeats_on_one_accelerator(diff, accelerator):
+    side = LoadOptions(target="a.py", device=accelerator)
+    assert {pair.verdict for pair in diff(side, side).calls} == {"same"}
+
+
+def test_the_command_compares_the_cpu_with_an_accelerator(diff, tmp_path, accelerator):
+    write(tmp_path / "m.py", ("import tests.simdevice\n" if accelerator == "sim" else "") + NETS)
+    words = "diff", "m.py:Original", "-i", "2x12:i64", "--eval", f"--against=--device {accelerator}"
+    done = tdebug(*words, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert done.returncode == 0, done.stderr
+    assert "No divergence, with A's weights shared" in done.stdout.splitlines()[0]
 
 
 def running(pid):
