@@ -59,7 +59,6 @@ class _Row:
     deviation: Deviation
     time: int = 0  # When the tensor was made. A parent may go wrong before its children have run.
     can_vanish: bool = True  # Whether an enclosing call can make up for its error.
-    arranged_differently: bool = False  # Its error was gone by the end of an enclosing call.
 
 
 class _Walk:
@@ -68,6 +67,7 @@ class _Walk:
         self._tensors = CallTensors(sides[0].recording, sides[1].recording)
         self._evidence: dict[Match, Evidence] = {}
         self._forward_error: dict[Match, float] = {}
+        self._rearranged: set[Match] = set()  # Calls with a large error that was gone by the end of an enclosing one.
         self._clock = itertools.count()
         self._met_tf32 = False
         self.rows: list[_Row] = []  # One for each call and phase.
@@ -157,10 +157,11 @@ class _Walk:
             is_large = row.deviation.relative > max(LARGE_ERROR, 20 * remaining)
             if row.can_vanish and is_large and not row.deviation.nonfinite:
                 self.diverging.remove(row)
-                row.arranged_differently, row.pair.verdict = True, "unknown"
+                row.pair.verdict = "unknown"
                 row.pair.note = (
                     f"The difference is gone by the end of {match.a.title}: the two are arranged differently."
                 )
+                self._rearranged |= {each for each in match.walk() if self._forward_error.get(each, 0) > LARGE_ERROR}
 
     def _add_row(self, match: Match, phase: Phase, rows: list[_Row]) -> None:
         """Of a call's tensors, list the first that diverges, or else the worst."""
@@ -182,7 +183,7 @@ class _Walk:
             if evidence is None or row.pair.phase != "forward":
                 continue
             agrees = row.pair.verdict in ("same", "rounding") and not evidence.same_code
-            if agrees or row.arranged_differently:
+            if agrees or row.match in self._rearranged:
                 names |= {difference.name for difference in evidence.differing_weights}
         return names
 

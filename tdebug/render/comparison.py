@@ -17,7 +17,6 @@ _VERDICTS = {
     "unknown": ("?", DIM),
 }
 _NAMES_SHOWN = 4
-_COLUMNS = 34  # The width of a row's figures.
 
 
 def table(comparison: Comparison, pairs: list[Pair], width: int) -> list[Text]:
@@ -26,26 +25,27 @@ def table(comparison: Comparison, pairs: list[Pair], width: int) -> list[Text]:
 
 def pair_heading(comparison: Comparison, width: int) -> Text:
     first, last = ("  key", "how") if comparison.checkpoints else ("  call", "came in")
-    return Text(fit(first, width - _COLUMNS) + _columns("max abs", "relative", last), DIM)
+    columns = _columns(comparison, "max abs", "relative", last)
+    return Text(fit(first, width - len(columns)) + columns, DIM)
 
 
 def pair_row(comparison: Comparison, pair: Pair, width: int) -> Text:
     names = dict.fromkeys(name or "(root)" for name in (pair.module, pair.other) if name is not None)
     name = ("grad " if pair.phase == "backward" else "") + " → ".join(names)
     glyph, style = _VERDICTS[pair.verdict]
-    line = Text.assemble((glyph + " ", style), fit(name, width - _COLUMNS - 2, tail=True))
     if pair.module is None or pair.other is None:
-        line.append(_columns("", "", f"only in {'A' if pair.other is None else 'B'}"), DIM)
+        columns = Text(_columns(comparison, "", "", f"only in {'A' if pair.other is None else 'B'}"), DIM)
     else:
         last = (pair.relation or "").replace("_", " ") if comparison.checkpoints else figure(pair.inherited, 2)
-        line.append(_columns(figure(pair.max_abs, 2), figure(pair.relative, 2), last))
+        columns = Text(_columns(comparison, figure(pair.max_abs, 2), figure(pair.relative, 2), last))
+    line = Text.assemble((glyph + " ", style), fit(name, width - len(columns) - 2, tail=True), columns)
     if pair.verdict == "diverges":
         line.stylize(FAULT)
     return line
 
 
-def _columns(max_abs: str, relative: str, last: str) -> str:
-    return f"{max_abs:>10}{relative:>10}{last:>14}"
+def _columns(comparison: Comparison, max_abs: str, relative: str, last: str) -> str:
+    return max_abs.rjust(10) + relative.rjust(10) + last.rjust(14 if comparison.checkpoints else 10)
 
 
 def divergence(comparison: Comparison, width: int) -> list[Text]:
@@ -115,7 +115,7 @@ def _on_weights(weights: WeightReport, first: Pair | None) -> list[str]:
         if weights.receiver == "B" and weights.loaded:
             texts[-1] += " To compare the code alone, add --weights-of a."
     if harmless := [each.other for each in weights.differences if each.harmless]:
-        texts.append(f"These weights differ, but the code makes up for it: {_some(harmless)}.")
+        texts.append(f"These weights differ, but so does the code, and the results agree: {_some(harmless)}.")
     if weights.loaded and weights.replaced:
         texts.append(
             f"{weights.receiver} loaded {len(weights.loaded)} of its parameters. It only initialised these, which were "

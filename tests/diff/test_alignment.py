@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -127,3 +129,14 @@ def test_the_work_of_alignment_grows_with_the_calls_and_not_their_square(monkeyp
 
     similarity = alignment._similarity
     assert 0 < scores_for(4000) < 9 * scores_for(500)
+
+
+def test_a_port_that_orders_its_hidden_units_in_another_way_is_no_divergence(compare):
+    up, down, order = nn.Linear(8, 16), nn.Linear(16, 8), torch.randperm(16)
+    a = Both(lambda x, f, g: g(f(x).relu()), up=up, down=down)
+    b = Both(lambda x, f, g: g(f(x).clamp(min=0)), up=copy.deepcopy(up), down=copy.deepcopy(down))
+    b.parts.up.load_state_dict({"weight": up.weight[order], "bias": up.bias[order]})
+    b.parts.down.weight.data = down.weight.data[:, order]
+    comparison = compare(a, b, torch.randn(4, 8))
+    assert comparison.first_divergence is None
+    assert [(each.relation, each.harmless) for each in comparison.weights.differences] == [("permutation", True)] * 3

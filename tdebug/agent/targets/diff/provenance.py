@@ -265,7 +265,7 @@ def _numpy_random_state() -> bytes:
 def _sample(storage: torch.UntypedStorage) -> bytes:
     """Empty for a device, since reading one waits for it."""
     size = storage.nbytes()
-    if storage.device.type != "cpu" or not size:
+    if storage.device.type != "cpu" or not size or not storage.data_ptr():
         return b""
     starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
     return b"".join(ctypes.string_at(storage.data_ptr() + at, min(_SAMPLE_BYTES, size - at)) for at in starts)

@@ -62,6 +62,7 @@ CASES = [
     ("nn.init.orthogonal_(model.weight); nn.init.trunc_normal_(model.bias)", NONE),
     ("nn.init.eye_(model.weight); model.weight.data *= 2; model.bias.data[1:].fill_(1)", NONE),
     ("model.double().float()", NONE),
+    ("model = nn.LazyLinear(4); model(torch.ones(4))", NONE),
     ("nn.utils.parametrizations.weight_norm(model)", NONE),
     ("nn.utils.parametrizations.spectral_norm(model)", NONE),
     ("other.weight = model.weight; model = nn.Sequential(model, other)", NONE),
