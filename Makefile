@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= $(if $(filter Darwin,$(shell uname)),mps,cuda)
 BIN = $(VENV)/bin
 TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte transformers accelerate lightning
 
-.PHONY: demo test lint bench bench-peers screenshots test-oldest test-newest test-versions
+.PHONY: demo test lint bench bench-peers screenshots test-gpu test-oldest test-newest test-versions
 
 demo: $(VENV)/ready
 	$(BIN)/tdebug demo cnn
@@ -38,14 +39,19 @@ bench-peers: .venv-peers/ready
 screenshots: $(VENV)/ready
 	$(BIN)/python -m docs.screenshots
 
-# The oldest and the newest Python and torch that are supported.
+# The tests that `make test` runs on a stand-in accelerator, on a real one. PYTHON's own torch is used.
+test-gpu:
+	test -d .venv-$@ || $(PYTHON) -m venv --system-site-packages .venv-$@
+	.venv-$@/bin/pip install --quiet --editable . $(TEST_TOOLS)
+	TDEBUG_TEST_DEVICE=$(DEVICE) .venv-$@/bin/python -m pytest -m gpu
+
+# The oldest Python with the lowest declared version of every dependency, and the newest of everything.
 test-versions: test-oldest test-newest
 
 test-oldest: OTHER = python3.10
-test-oldest: TORCH = torch==2.6.0
+test-oldest: PINS = $(shell sed -n 's/^    "\([a-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 test-newest: OTHER = python3.13
-test-newest: TORCH = torch
 test-oldest test-newest:
 	test -d .venv-$@ || $(OTHER) -m venv .venv-$@
-	.venv-$@/bin/pip install --quiet $(TORCH) --editable . $(TEST_TOOLS)
+	.venv-$@/bin/pip install --quiet $(PINS) --editable . $(TEST_TOOLS)
 	.venv-$@/bin/pytest -n 2

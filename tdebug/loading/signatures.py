@@ -7,6 +7,8 @@ from typing import Any, get_args
 
 from torch import nn
 
+from tdebug.tensors import internals
+
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -46,7 +48,7 @@ def forward_of(model: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return forward_of(model.module)
     if isinstance(model, nn.Module):
-        return forward_of(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model.forward
+        return forward_of(original) if (original := internals.compiled_from(model)) is not None else model.forward
     return model
 
 

@@ -27,6 +27,7 @@ from tdebug.loading.source.model_file import ModelFile
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, archive_kind
 from tdebug.loading.weights.checkpoint import Checkpoint, Hyperparameters
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.tensors import internals
 from tdebug.tensors.frames import is_user_file
 
 Report = Callable[[str], None]
@@ -156,7 +157,7 @@ def _open_archive(path: Path, kind: str, name: str, options: LoadOptions) -> Ope
             examples = [ExampleInputs(Inputs(list(args), dict(kwargs)), "the archive", True)] if args or kwargs else []
             return OpenedTarget(BuiltModel(program.module()), examples=examples)
         model = torch.jit.load(path, map_location=options.device or "cpu")
-    if not model._c._has_method("forward"):
+    if not internals.script_has_forward(model):
         raise Refusal(f"{path.name} holds weights but no forward. Use: tdebug MODEL.py --weights {options.target}")
     return OpenedTarget(BuiltModel(model))
 

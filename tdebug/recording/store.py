@@ -1,7 +1,9 @@
 """Copies of tensors, kept within a budget."""
 
+import mmap
 from collections import deque
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -15,6 +17,8 @@ OVERHEAD = 256  # What a tensor costs beyond its elements.
 DEVICE_OVERHEAD = 512  # CUDA's smallest allocation.
 DEVICE_BUDGET = 8 << 20
 REUSE_BYTES = 1 << 17  # From here up, the system hands out fresh pages, which cost several times the copying.
+MAPPED_BYTES = 1 << 22
+LARGE_BYTES = 1 << 24
 SLAB_BYTES = 1 << 20
 
 only_extremes = gone("only its extremes were kept (see --record)")
@@ -42,7 +46,8 @@ class Store:
     """Once full, it evicts the oldest copy, or one in the older half whose memory fits the new one."""
 
     def __init__(self, budget: int) -> None:
-        self.budget = budget
+        self.budget = self._most = budget
+        self._largest = 0
         self.used = self._ever = self._device_used = 0
         self._slab_bytes = min(SLAB_BYTES, budget // 16)
         self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
@@ -75,6 +80,12 @@ class Store:
         block.values.append(value)
         return True
 
+    def leave_room_for(self, nbytes: int) -> None:
+        """The program has made a large tensor. Shrink the budget if memory is short: backward needs more like it."""
+        self._largest = max(self._largest, nbytes)
+        self.budget = max(0, min(self._most, (devices.free_host_memory() + self.used - 4 * self._largest) // 2))
+        self._make_room(0)
+
     def _make_room(self, nbytes: int) -> None:
         blocks = self._blocks
         while blocks and (self.used + nbytes > self.budget or (type(blocks[0]) is Block and blocks[0].tensor is None)):
@@ -90,6 +101,8 @@ class Store:
             room = self._reuse(alike) if self._ever + nbytes > self.budget else None
         self._make_room(nbytes)
         if tensor.is_cpu:
+            if room is None and nbytes > MAPPED_BYTES and not value.layout.kind:
+                room = _mapped_like(tensor)
             copy = tensor.clone() if room is None else room.copy_(tensor)
         elif value.layout.kind and value.layout.stride is None:  # Sparse or nested, and so not one run of bytes.
             copy = tensor.cpu()
@@ -153,6 +166,13 @@ class Store:
         if block is self._open_slab:
             self._open_slab = None
         return block.nbytes
+
+
+def _mapped_like(tensor: Tensor) -> Tensor:
+    """Memory that goes back to the system when it is evicted. In the heap, it would stay between the program's own."""
+    storage = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
+    stride = torch.empty_like(tensor, device="meta").stride()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, stride)
 
 
 def _summarize(value: Value) -> None:

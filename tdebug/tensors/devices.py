@@ -5,6 +5,7 @@ A backend is reached through its module, such as `torch.cuda` or `torch.mps`. No
 
 import itertools
 import random
+import resource
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -90,11 +91,14 @@ def free_memory(device: torch.device | None = None) -> int | None:
 
 
 def free_host_memory() -> int:
-    free = int(psutil.virtual_memory().available)
+    """Within the limits of the machine, of a container, and of `ulimit -v`."""
+    free, own = int(psutil.virtual_memory().available), psutil.Process().memory_info()
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # There is no container, or its limit is "max".
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return free
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - own.rss)
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, addresses - own.vms)
+    return max(free, 0)
 
 
 class RngState:

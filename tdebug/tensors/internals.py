@@ -40,6 +40,7 @@ forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hook
 backward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_backward_pre_hooks")
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+schema_arguments: Callable[[Any], list[Any]] = attrgetter("_schema.arguments")
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
 _HOOK_KINDS = {
@@ -157,6 +158,15 @@ def never_compile(*functions: Any) -> None:
 
 def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def compiled_from(module: nn.Module) -> nn.Module | None:
+    """The module inside what `torch.compile` returned."""
+    return module._modules.get("_orig_mod")
+
+
+def script_has_forward(module: Any) -> bool:
+    return bool(module._c._has_method("forward"))
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -27,11 +27,15 @@ def framed(message):
 def test_bad_messages_and_second_clients_do_no_harm(debug):
     run, hello = debug(Net(), image()), framed(wire.Hello(wire.VERSION))
     nonsense = [
-        b"GET / HTTP/1.1\r\n\r\n", hello + struct.pack("!I", 1 << 31), hello + framed(b"\xc1\xff"), hello[:-2],
+        b"GET / HTTP/1.1\r\n\r\n",
+        hello + struct.pack("!I", 1 << 31),
+        hello + framed(b"\xc1\xff"),
+        hello[:-2],
         hello + framed(wire.Ask(1, "Absent", msgspec.Raw(b"\xc0"))),
         hello + framed(wire.Ask(1, "Resume", msgspec.Raw(b"\x01"))),
-        hello + framed(random.Random(0).randbytes(999)), hello + framed(b"\x91" * 100_000),
-    ]  # fmt: skip
+        hello + framed(random.Random(0).randbytes(999)),
+        hello + framed(b"\x91" * 100_000),
+    ]
     idle = [run.session.program.folder.connect("agent") for _ in nonsense]
     for connection, data in zip(idle, nonsense):
         connection.sendall(data)

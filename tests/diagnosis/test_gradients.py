@@ -71,12 +71,21 @@ def draws(self, x):
 @pytest.mark.parametrize(
     ("forward", "phrase"),
     [
-        (detaches, ".detach()"), (takes_data, ".data"), (takes_an_item, ".item()"), (goes_through_a_list, ".tolist()"),
-        (runs_under_no_grad, "no_grad (test_gradients.py:"), (thresholds, "comparison"), (rounds, "round"),
-        (keeps_only_indices, "topk"), (rewraps, ".detach()"), (copies_into_a_new_leaf, "torch.tensor"),
-        (wraps_in_a_parameter, "wrapped anew"), (samples, "rsample"), (draws, "randn_like"),
+        (detaches, ".detach()"),
+        (takes_data, ".data"),
+        (takes_an_item, ".item()"),
+        (goes_through_a_list, ".tolist()"),
+        (runs_under_no_grad, "no_grad (test_gradients.py:"),
+        (thresholds, "comparison"),
+        (rounds, "round"),
+        (keeps_only_indices, "topk"),
+        (rewraps, ".detach()"),
+        (copies_into_a_new_leaf, "torch.tensor"),
+        (wraps_in_a_parameter, "wrapped anew"),
+        (samples, "rsample"),
+        (draws, "randn_like"),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("loss", [None, square])
 def test_the_line_that_cut_the_graph(forward, phrase, loss):
     named(check(two_layers(forward), batch(), loss=loss), "no-gradient", phrase, "a.weight and a.bias", module="")

@@ -20,29 +20,36 @@ def pictures():
 
 MODELS = {
     "distilbert/distilgpt2": (
-        "AutoModelForCausalLM", "transformer.h.4.mlp.c_fc", lambda: {"input_ids": WORDS, "labels": WORDS},
+        "AutoModelForCausalLM",
+        "transformer.h.4.mlp.c_fc",
+        lambda: {"input_ids": WORDS, "labels": WORDS},
     ),
     "distilbert/distilbert-base-uncased": (
-        "AutoModelForMaskedLM", "distilbert.transformer.layer.4.ffn.lin1",
+        "AutoModelForMaskedLM",
+        "distilbert.transformer.layer.4.ffn.lin1",
         lambda: {"input_ids": WORDS + 1000, "attention_mask": (torch.arange(8) < torch.tensor([[8], [5]])).long()},
     ),
     "google-t5/t5-small": (
-        "AutoModelForSeq2SeqLM", "decoder.block.3.layer.1.EncDecAttention.k",
+        "AutoModelForSeq2SeqLM",
+        "decoder.block.3.layer.1.EncDecAttention.k",
         lambda: {"input_ids": WORDS, "labels": WORDS[:, :5].contiguous()},
     ),
     "microsoft/resnet-50": (
-        "AutoModelForImageClassification", "resnet.encoder.stages.2.layers.3.layer.1.convolution",
+        "AutoModelForImageClassification",
+        "resnet.encoder.stages.2.layers.3.layer.1.convolution",
         lambda: {"pixel_values": pictures(), "labels": torch.tensor([3, 7])},
     ),
     "google/vit-base-patch16-224": (
-        "AutoModelForImageClassification", None,
+        "AutoModelForImageClassification",
+        None,
         lambda: {"pixel_values": pictures(), "interpolate_pos_encoding": True},
     ),
     "openai/whisper-tiny": (
-        "AutoModelForSpeechSeq2Seq", "model.decoder.layers.2.fc1",
+        "AutoModelForSpeechSeq2Seq",
+        "model.decoder.layers.2.fc1",
         lambda: {"input_features": torch.randn(1, 80, 3000) * 0.3, "labels": torch.tensor([[50259, 50359, 50363]])},
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MODELS)

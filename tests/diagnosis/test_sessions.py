@@ -42,10 +42,15 @@ def test_a_nan_is_named_with_no_tensors_kept(debug):
 @pytest.mark.parametrize(
     ("rule", "silenced"),
     [
-        ("batch-mixing", True), ("batch-mixing:1.0", True), ("batch-mixing:*.0", True), ("batch-mixing:Softmax", True),
-        ("batch-mixing:0", False), ("batch-mixing:Linear", False), ("dead-units", False),
+        ("batch-mixing", True),
+        ("batch-mixing:1.0", True),
+        ("batch-mixing:*.0", True),
+        ("batch-mixing:Softmax", True),
+        ("batch-mixing:0", False),
+        ("batch-mixing:Linear", False),
+        ("dead-units", False),
     ],
-)  # fmt: skip
+)
 def test_ignore(debug, rule, silenced):
     driver = debug(nn.Sequential(nn.Linear(6, 3), nn.Sequential(nn.Softmax(0))), batch(), ignore=[rule])
     driver.finish()

@@ -130,11 +130,14 @@ def attends_over_the_batch(self, x):
 @pytest.mark.parametrize(
     ("forward", "phrase"),
     [
-        (softmax_over_the_batch, "softmax"), (normalises_over_everything, "reduces over the batch"),
-        (views_instead_of_permuting, "wrong rows"), (flattens_both_directions, "wrong rows"),
-        (attends_over_the_batch, "batch_first=True"), (scales_by_the_largest, "reduces over the batch"),
+        (softmax_over_the_batch, "softmax"),
+        (normalises_over_everything, "reduces over the batch"),
+        (views_instead_of_permuting, "wrong rows"),
+        (flattens_both_directions, "wrong rows"),
+        (attends_over_the_batch, "batch_first=True"),
+        (scales_by_the_largest, "reduces over the batch"),
     ],
-)  # fmt: skip
+)
 def test_samples_that_meet(forward, phrase):
     gru = nn.GRU(6, 3, batch_first=True, bidirectional=True)
     model = net(forward, fc=nn.Linear(6, 6), gru=gru, attention=nn.MultiheadAttention(6, 2))

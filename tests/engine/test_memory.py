@@ -134,3 +134,20 @@ def test_a_large_gradient_is_read_from_grad_while_that_holds_it(train, device):
     assert run.tensor("grad(model.weight)").equal(gradient)
     tensor = run("continue", "grad model.weight")["tensor"]
     assert "no longer holds it" in tensor["missing"] and tensor["std"] == pytest.approx(gradient.std().item(), rel=1e-5)
+
+
+def test_check_fits_under_a_cap_that_the_plain_run_fits():
+    code = """
+import resource, psutil, torch, tdebug
+from torch import nn
+torch.set_num_threads(1)
+model = nn.Sequential(nn.Embedding(9, 2500), *(nn.Tanh() for _ in range(8)), nn.Linear(2500, 4), nn.Linear(4, 25_000))
+ids, loss = torch.zeros(2000, dtype=torch.int64), lambda logits: logits.logsumexp(1).mean()
+tdebug.check(model, ids[:2], loss_fn=loss)  # The cap is for tensors, not for code and threads.
+cap = psutil.Process().memory_info().vms + 1200 * 10**6
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+loss(model(ids)).backward()
+print([finding.kind for finding in tdebug.check(model, ids, loss_fn=loss).findings])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[]\n", "")

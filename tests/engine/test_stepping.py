@@ -13,9 +13,17 @@ def test_each_move_stops_where_it_says(debug):
     run = debug(Net(), image())
     moves = ["step", "step", "step", "step", "next", "layer", "finish", "next", "until head", "step"]
     assert [run.place(move)[1:] for move in moves] == [
-        ("before", "stem"), ("after", "stem"), ("before", "blocks"), ("before", "blocks.0"), ("after", "blocks.0"),
-        ("after", "blocks.1.conv"), ("after", "blocks.1"), ("after", "blocks"), ("after", "head"), ("after", ""),
-    ]  # fmt: skip
+        ("before", "stem"),
+        ("after", "stem"),
+        ("before", "blocks"),
+        ("before", "blocks.0"),
+        ("after", "blocks.0"),
+        ("after", "blocks.1.conv"),
+        ("after", "blocks.1"),
+        ("after", "blocks"),
+        ("after", "head"),
+        ("after", ""),
+    ]
     assert "no module is running" in run.error("finish")
 
 

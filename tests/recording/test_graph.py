@@ -41,9 +41,11 @@ def test_lanes_show_a_skip_connection(debug):
     )
     drawn = [(row["lanes"], row["label"], row["leaves"]) for row in run("continue", "graph")["graph"]]
     assert drawn == [
-        ("○", "x", []), ("├─●", "AddmmBackward0", ["bias", "weight.T"]),
-        ("│ ●", "ReluBackward0", []), ("●─╯", "AddBackward0", []),
-    ]  # fmt: skip
+        ("○", "x", []),
+        ("├─●", "AddmmBackward0", ["bias", "weight.T"]),
+        ("│ ●", "ReluBackward0", []),
+        ("●─╯", "AddBackward0", []),
+    ]
 
 
 def test_folding_and_the_graph_of_one_tensor(debug):
@@ -76,8 +78,10 @@ def long_chain(x):
 
 def test_export_copes_where_torchviz_does_not(debug, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    for target, node, count in (((long_chain, torch.ones(1, requires_grad=True)), "SinBackward0", 5000),
-                                (SCENARIOS["custom_function"](), "CubeBackward", 1)):  # fmt: skip
+    for target, node, count in (
+        ((long_chain, torch.ones(1, requires_grad=True)), "SinBackward0", 5000),
+        (SCENARIOS["custom_function"](), "CubeBackward", 1),
+    ):
         run = debug(*target)
         run.finish()
         assert "install Graphviz" in run(f"graph export {tmp_path}/graph.svg")["text"]

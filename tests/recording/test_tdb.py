@@ -86,10 +86,18 @@ def test_every_dtype_keeps_its_bits(path):
 def test_odd_tensors_keep_their_elements_or_say_why(path):
     x = torch.tensor([[0.0, 1, math.inf], [3, 0, 5]])
     odd = [
-        x.T, x[0].expand(4, 3), x[:0], x[1, 2], torch.tensor([1 + 2j]).conj(), x.to_sparse(), x.to_sparse_csr(),
-        torch.nested.nested_tensor([x[0], x[1, :2]]), torch.quantize_per_tensor(x[1], 0.5, 0, torch.qint8),
-        x.to("meta"), torch.nn.UninitializedParameter(),
-    ]  # fmt: skip
+        x.T,
+        x[0].expand(4, 3),
+        x[:0],
+        x[1, 2],
+        torch.tensor([1 + 2j]).conj(),
+        x.to_sparse(),
+        x.to_sparse_csr(),
+        torch.nested.nested_tensor([x[0], x[1, :2]]),
+        torch.quantize_per_tensor(x[1], 0.5, 0, torch.qint8),
+        x.to("meta"),
+        torch.nn.UninitializedParameter(),
+    ]
     recording = holding(*odd)
     write(path, recording)
     values = reopened(path)
@@ -101,9 +109,24 @@ def test_odd_tensors_keep_their_elements_or_say_why(path):
 
 def test_arguments_keep_their_form(path):
     plain = (
-        None, True, 2**80, -0.5, 1j, "é", ..., torch.Size([2]), torch.float16, torch.device("cuda:1"), torch.strided,
-        torch.channels_last, slice(1, None), ["value", (0,)], {"a": 1, 2: ()}, Fields(a=1), Opaque("<Cache>"),
-    )  # fmt: skip
+        None,
+        True,
+        2**80,
+        -0.5,
+        1j,
+        "é",
+        ...,
+        torch.Size([2]),
+        torch.float16,
+        torch.device("cuda:1"),
+        torch.strided,
+        torch.channels_last,
+        slice(1, None),
+        ["value", (0,)],
+        {"a": 1, 2: ()},
+        Fields(a=1),
+        Opaque("<Cache>"),
+    )
     recording = holding()
     recording.calls[0].args = (*plain, "\udcff", object())
     write(path, recording)

@@ -31,9 +31,11 @@ DTYPES = [
     "complex64",
 ]
 VIEWS = {
-    "contiguous": lambda t: t, "transposed": lambda t: t.permute(2, 0, 1), "sliced": lambda t: t[1:, ::2, 3:],
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.permute(2, 0, 1),
+    "sliced": lambda t: t[1:, ::2, 3:],
     "expanded": lambda t: t[:, :1].expand(-1, 9, -1),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(autouse=True)
@@ -142,8 +144,13 @@ def test_half_precision_headroom():
 def test_other_layouts_give_their_dense_figures():
     dense = sample("float32")[0].relu()
     nested = [dense[:2], dense[2:]]
-    for tensor in (dense.to_sparse(), dense.to_sparse_csr(), dense.to_mkldnn(), torch.nested.nested_tensor(nested),
-                   torch.nested.nested_tensor(nested, layout=torch.jagged)):  # fmt: skip
+    for tensor in (
+        dense.to_sparse(),
+        dense.to_sparse_csr(),
+        dense.to_mkldnn(),
+        torch.nested.nested_tensor(nested),
+        torch.nested.nested_tensor(nested, layout=torch.jagged),
+    ):
         assert layout_of(tensor).kind
         assert_figures(statistics.summarize(*elements(tensor)), as_numpy(dense))
     quantized = torch.quantize_per_tensor(dense, 0.5, 3, torch.qint8)

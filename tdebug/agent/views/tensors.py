@@ -16,10 +16,15 @@ def tensor_info(run: Run, value: Value, name: str, role: Role, call: Call | None
     recording = run.recording
     node = gradients.node_of(recording, value)
     info = TensorInfo(
-        handle=value.id, name=name, role=role, layout=value.layout, stats=value.summary(), missing=value.missing(),
+        handle=value.id,
+        name=name,
+        role=role,
+        layout=value.layout,
+        stats=value.summary(),
+        missing=value.missing(),
         grad_fn=node.name if node and not node.leaf else "",
         hint="" if name.startswith("grad") else _hint(recording, value),
-    )  # fmt: skip
+    )
     if value.stats is None and value.extremes is not None and (ends := value.range()):
         info.notes.append(f"its extremes were {ends[0]:.4g} and {ends[-1]:.4g}")
     if gradients.replaced_by_hook(recording, value):

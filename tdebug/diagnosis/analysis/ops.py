@@ -12,6 +12,7 @@ from tdebug.diagnosis.analysis.op_table import TABLE, Axes, Op, OpFacts
 from tdebug.recording.log import Call
 from tdebug.recording.structure import values_in
 from tdebug.recording.values import Value
+from tdebug.tensors import internals
 
 _MODULE = OpFacts("")  # A module call whose ops were not recorded.
 _SYNONYMS = {"self": "input", "axis": "dim", "keepdims": "keepdim", "train": "training"}
@@ -161,7 +162,7 @@ def _overloads(name: str) -> list[Any]:
 
 
 def _from_schema(overload: Any) -> Signature:
-    every = overload._schema.arguments
+    every = internals.schema_arguments(overload)
     positional = [part for part in every if not part.kwarg_only]
     return Signature(
         positional=tuple(part.name for part in positional),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import DENSE_LIMIT, Layout, Stats
 from tdebug.recording.slab import Packed
-from tdebug.recording.store import Block, Store, only_extremes
+from tdebug.recording.store import LARGE_BYTES, Block, Store, only_extremes
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
 from tdebug.tensors.layout import layout_and_run, layout_of, ordinary_layout
@@ -161,6 +161,8 @@ class Tracker:
         broadcast = 0 in compact.stride()
         if broadcast:
             compact = compact[tuple(slice(None if step else 1) for step in compact.stride())]
+        if compact.nbytes >= LARGE_BYTES and not self.watching:
+            self._store.leave_room_for(compact.nbytes if tensor.is_cpu else 0)
         if compact.nbytes > self._copy_limit(tensor) or not tensor.untyped_storage().nbytes() and tensor.numel():
             self._leave(value, tensor, memory)
             return None

@@ -25,6 +25,8 @@ def explain_out_of_memory(recording: Recording, failure: Failure, call: Call | N
     subject = f"The backward of {op_name(call)}" if failure.node else op_name(call)
     message = f"{subject} ran out of memory{f' on {device}' if device else ''}."
     details = [*_largest_results(recording, call.step, device), *_parameter_sizes(recording)]
+    if device == "cpu" and recording.store.used > 1 << 24:
+        details.append("tdebug's own copies of tensors took part of the memory. To rule that out, use --memory 0.")
     if not failure.node and (broadcast := _large_broadcast(call)):
         hint = "If every element is meant to meet every other, work in chunks. Otherwise give the operands one shape."
         return Explanation(f"{message} {broadcast}", hint, details)
