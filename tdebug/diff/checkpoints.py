@@ -66,7 +66,7 @@ def _judged(pair: Pair, a: Value, b: Value, index: WeightIndex, tolerance: UserT
     found = None if equal else explain(a.read(), b.read(), index)
     pair.verdict = "diverges"
     pair.relation = found.relation if found else "values" if a.layout.shape == b.layout.shape else "shape"
-    pair.note = " ".join(filter(None, [f"B's {found.text}." if found else "", deviation.mismatch, dtypes]))
+    pair.note = " ".join(filter(None, [f"In B it {found.text}." if found else "", deviation.mismatch, dtypes]))
     return pair
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -71,14 +72,19 @@ def _permutation(a: Tensor, b: Tensor) -> Explanation | None:
         return None  # Sorting is slow, and this rules out nearly every other pair.
     if a.shape == b.shape and a.dim() > 1:
         for axis in range(a.dim()):
-            if a.sort(axis).values.equal(b.sort(axis).values):
+            if _same_when_sorted(a, b, axis):
                 moved = int((a != b).movedim(axis, 0).flatten(1).any(1).sum())
                 parts = ("rows", "columns")[axis] if a.dim() == 2 else f"slices along axis {axis}"
                 text = f"is a permutation of A's: {moved:,} of its {a.shape[axis]:,} {parts} have moved"
                 return Explanation("permutation", text)
-    if a.flatten().sort().values.equal(b.flatten().sort().values):
+    if _same_when_sorted(a, b, None):
         return Explanation("permutation", "is a permutation of A's: it has the same elements in another order")
     return None
+
+
+def _same_when_sorted(a: Tensor, b: Tensor, axis: int | None) -> bool:
+    """Torch's own sort would also make indices, which take twice the memory of the elements."""
+    return bool(numpy.array_equal(numpy.sort(a.numpy(force=True), axis), numpy.sort(b.numpy(force=True), axis)))
 
 
 def _sum_of_magnitudes(tensor: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ def compare_files(options: LoadOptions, diff: DiffOptions, report: Callable[[str
     for name, entries in zip(names, (a, b)):
         if not any(isinstance(value, Tensor) for value in entries.values()):
             raise Refusal(f"{name} holds no tensors")
+    if names[0].lower().endswith(".safetensors"):  # It does not keep the model's order, and puts layer 10 before 2.
+        a = {key: a[key] for key in sorted(a, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key))}
     keys = _pair_keys(a, b, diff.renames)
     if not any(isinstance(a[key], Tensor) for key in keys):
         notes.append("The two have no key in common. --map OLD=NEW pairs keys by name.")
@@ -77,7 +80,7 @@ def _parts_to_compare(a: Any, b: Any) -> tuple[dict[str, Any], dict[str, Any], l
     if len(match_keys(part_b, part_a)) < common:
         return whole_a, whole_b, []
     notes = [
-        f"Only {place} of {side} is compared, and not its other {len(whole) - len(part):,} entries."
+        f"Only {place} of {side} is compared. Entries outside it: {len(whole) - len(part):,}."
         for side, place, whole, part in (("A", place_a, whole_a, part_a), ("B", place_b, whole_b, part_b))
         if len(part) < len(whole)
     ]

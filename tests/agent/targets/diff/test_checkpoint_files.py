@@ -112,6 +112,11 @@ def test_training_checkpoints_are_compared_whole_and_with_their_exports(state):
     assert not verdicts(found) and "Only ['state_dict'] of A is compared" in " ".join(found.notes)
 
 
+def test_the_first_difference_in_a_safetensors_file_is_that_of_the_earliest_layer(state):
+    a, b = ({f"h.{n}.w": torch.randn(2) for n in (10, 2)} for _ in range(2))
+    assert compare(a, b, ("a.safetensors", "b.safetensors")).first_divergence.module == "h.2.w"
+
+
 def test_what_cannot_be_compared_is_refused(state):
     with pytest.raises(Refusal, match="b.pt holds no tensors"):
         compare(state, {"epoch": 1})
