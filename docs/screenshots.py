@@ -14,6 +14,7 @@ SHOTS = {
     "map": ("cnn", [" ", "2"], ["after stem", "8 tiles"]),
     "tensor": ("gpt", [":", "until blocks.0.mlp.1", "enter"], ["after blocks.0.mlp.1", "GeluBackward"]),
     "graph": ("cnn", ["c", "c", "3"], ["backward is done", "NllLoss"]),
+    "training": ("training", ["7", "z", *["left"] * 3, *["down"] * 4], ["blocks.2.down", "× its usual"]),
 }
 
 
@@ -45,11 +46,12 @@ def main():
     folder.mkdir(exist_ok=True)
     for name, (sample, keys, texts) in SHOTS.items():
         with Terminal("demo", sample, size=(120, 36)) as terminal:
-            terminal.see("paused before").press(*keys).see(*texts).press("escape").see("? help")
+            terminal.see("fault" if sample == "training" else "paused before").press(*keys).see(*texts)
+            terminal.press(*([] if "z" in keys else ["escape"])).see("? help")
             while terminal.read(1):
                 pass
             paint(terminal.screen).save(folder / f"{name}.png", optimize=True)
-            terminal.press("q").ends()
+            terminal.press("q", *(["e"] if sample == "training" else [])).ends()
 
 
 if __name__ == "__main__":

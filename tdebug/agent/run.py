@@ -20,13 +20,18 @@ from tdebug.protocol.views import LOOP_KINDS, Diagnosis, Finding
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
-from tdebug.training.curves import Curves
+from tdebug.tensors.internals import Quiet
+from tdebug.training.divergence import DivergenceWatch
+from tdebug.training.figures import RunFigures
 from tdebug.training.findings import LiveFindings
 from tdebug.training.first_batch import FirstBatch
 from tdebug.training.loop.context import LoopContext
 from tdebug.training.loop.observers import loop_observers
 from tdebug.training.monitor import NonfiniteMonitor
 from tdebug.training.readings import Readings
+from tdebug.training.sampling import LayerSampler
+from tdebug.training.stopwatch import Stopwatch
+from tdebug.training.timeline import Timeline
 
 _RUNNING = StopPoint("step", None)
 
@@ -65,13 +70,16 @@ class Run:
         self.hooks = Hooks(engine)
         self.readings = Readings(engine)
         self.findings = LiveFindings(engine, launch)
-        self.curves = Curves(engine, self.readings)
+        self.timeline = Timeline()
+        timed = engine, self.readings, self.timeline
+        self._stopwatch, self._sampler = Stopwatch(*timed), LayerSampler(*timed)
         self.monitor = NonfiniteMonitor(engine, self.readings, self.findings, launch)
         self.loop = LoopContext(engine, self.readings, self.findings)
+        self._divergence = DivergenceWatch(self.loop, self.readings, self.timeline, self._sampler)
         self.first_batch = (
             FirstBatch(engine, launch) if settings.script and launch.script and launch.script.check else None
         )
-        engine.observers += [self.curves, self.monitor, self.readings, self.findings]
+        engine.observers += [RunFigures(*timed), self.monitor, self.readings, self.findings]
         engine.observers[:0] = [self.first_batch] if self.first_batch else []
         if settings.watch:
             self.watch()
@@ -94,7 +102,19 @@ class Run:
         engine = self.engine
         engine.settings.watch = True
         if engine.settings.script and self.loop not in engine.observers:
+            engine.observers[:0] = [self._stopwatch, self._sampler, self._divergence]
             engine.observers[:0] = loop_observers(self.loop, self.monitor)
+
+    def catch_up(self, fault: Finding | None = None) -> None:
+        """Bring the timeline up to this moment, at which the program has stopped. It waits for the device."""
+        with Quiet():
+            self.readings.read()
+            if self._sampler in self.engine.observers:
+                self._stopwatch.catch_up()
+                self._sampler.catch_up(at_fault=fault is not None)
+                self.readings.read()
+                if fault and fault.kind.startswith("nonfinite"):
+                    self._divergence.overflowed()
 
     def stop_at(self, stop: StopPoint) -> None:
         self.live = stop  # Where the program is.

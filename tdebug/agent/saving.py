@@ -51,8 +51,9 @@ def as_saved(run: Run, status: Status) -> tdb.Saved:
         reason="fault" if stop.reason == "fault" else "end" if stop.reason in ("end", "exit") else "step",
         line=(stop.frame.f_code.co_filename, stop.frame.f_lineno) if stop.frame else None,
         last_root=run.controller.last_root,
-        losses=list(map(astuple, run.curves.losses.points)),
-        gradient_norms=list(map(astuple, run.curves.gradient_norms.points)),
+        losses=list(map(astuple, run.timeline.curve("loss").points())),
+        gradient_norms=list(map(astuple, run.timeline.curve("gradnorm").points())),
+        timeline=run.timeline.as_saved(),
     )
     return tdb.Saved(run.recording, scene, stop.event, stop.finding, extras=_extras(run))
 

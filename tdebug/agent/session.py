@@ -94,8 +94,7 @@ class Session(Host):
         """Serve requests on the program's own thread until one of them resumes it."""
         run = self.run
         run.stop_at(stop)
-        with Quiet():
-            run.readings.read()
+        run.catch_up(stop.finding)
         if self.target.will_pause(stop):
             self._show(stop)
             self.target.paused()
@@ -151,11 +150,11 @@ class Session(Host):
             print(replace(new, rank=self.server.status.rank).one_line(), file=sys.stderr, flush=True)
 
     def _progress(self) -> dict[str, Any]:
-        curves = self.run.curves
+        curve = self.run.timeline.curve
         return {
             "step": self.run.engine.loop.step,
-            "losses": list(curves.losses.points),
-            "gradient_norms": list(curves.gradient_norms.points),
+            "losses": curve("loss").points(),
+            "gradient_norms": curve("gradnorm").points(),
         }
 
     def _publish_progress(self) -> None:

@@ -34,7 +34,7 @@ def list_programs(as_json: bool) -> int:
 def _samples() -> dict[str, Path]:
     package = Path(__file__).resolve().parent.parent
     folder = next(path for path in (package / "sample_models", package.parent / "sample_models") if path.is_dir())
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return {path.stem: path for path in [*sorted(folder.glob("*.py")), *sorted(folder.glob("scripts/*.py"))]}
 
 
 def sample(name: str) -> str:
@@ -45,6 +45,10 @@ def sample(name: str) -> str:
             f"there is no sample {name}; try {', '.join(difflib.get_close_matches(name, samples, 1) or samples)}"
         )
     return str(samples[name])
+
+
+def is_script(sample: str) -> bool:
+    return Path(sample).parent.name == "scripts"
 
 
 def list_samples() -> int:

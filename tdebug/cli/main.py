@@ -45,6 +45,9 @@ def _dispatch(verb: str, options: Namespace) -> int:
         return extras.list_samples()
     if verb in ("attach", "kill"):
         return _attach(verb, options)
+    if verb == "demo" and extras.is_script(script := extras.sample(options.target)):
+        verb, defaults = arguments.parse(["run", "--no-pause", script])
+        options = Namespace(**vars(defaults) | vars(options))
     launch = _launch(verb, options)
     in_lines = verb == "check" or options.batch or options.json or (verb == "run" and options.check)
     screen = _has_screen() and not in_lines

@@ -58,6 +58,7 @@ class Command:
     summary: str
     syntax: Syntax
     run: Handler
+    yields_to_variable: bool = False  # Its word was once plain Python, and stays so where it is the user's variable.
 
     @property
     def name(self) -> str:
@@ -67,9 +68,11 @@ class Command:
 class CommandGroup(list[Command]):
     """The commands of one subject, in the order in which `help` lists them."""
 
-    def command(self, names: str, summary: str, syntax: Syntax = NOTHING) -> Callable[[Handler], Handler]:
+    def command(
+        self, names: str, summary: str, syntax: Syntax = NOTHING, yields_to_variable: bool = False
+    ) -> Callable[[Handler], Handler]:
         def register(run: Handler) -> Handler:
-            self.append(Command(tuple(names.split()), summary, syntax, run))
+            self.append(Command(tuple(names.split()), summary, syntax, run, yields_to_variable))
             return run
 
         return register

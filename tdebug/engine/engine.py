@@ -1,6 +1,7 @@
 """The owner of a run's state. Hooks tell it what the program does; it records, tells the observers, and stops."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,6 +73,7 @@ class Engine:
         self.modules = ModuleRegistry(self._forget_tree)
         self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
         self.last_update = 0  # The calls before this one ran before the optimizer's latest step.
+        self._paused_seconds = 0.0
         self._since = internals.next_sequence_number()
         self._start_recording(0, watching=not settings.record)
 
@@ -82,6 +84,10 @@ class Engine:
     @property
     def replaying(self) -> bool:
         return self.extra_run is not None and self.extra_run.recorded
+
+    def clock(self) -> float:
+        """In seconds, leaving out the pauses that are over."""
+        return time.perf_counter() - self._paused_seconds
 
     def last_event(self) -> Event | None:
         return self.recording.events[-1] if self.recording.events else None
@@ -110,6 +116,8 @@ class Engine:
             self.notify(lambda observer: observer.history_expires(), frame)
             if self.loop.step_finished and self.loop.step + 1 == self.settings.step_limit:
                 self.pause(StopPoint("end", self.last_event(), frame=frame, message="--steps ends the run here"))
+            if self.loop.step_finished:
+                self.tell(lambda observer: observer.step_ended())
             keep = keep or self.controller.stepping
         old, new_step = self.recorder, self.loop.call_began()
         young = self.loop.step - old.first_step < WATCHED_STEP_LIMIT
@@ -280,7 +288,9 @@ class Engine:
         stop.stack, stop.autocast = list(self.threads.state.stack), devices.autocast_state()
         with self.lock, self._swapped(ThreadState(SUSPENDED), self.loop, None):
             self.controller.stopped()
+            start = self.clock()
             self.host.pause(stop)
+            self._paused_seconds += self.clock() - start
         if self.controller.stepping:
             self.record_in_full()
 

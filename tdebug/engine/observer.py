@@ -5,6 +5,7 @@ from types import FrameType
 
 import torch
 
+from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Pass
 
@@ -37,6 +38,12 @@ class Observer:
         return ()
 
     # The program cannot stop at these.
+
+    def root_began(self, call: Call, tree: ModuleTree) -> None:
+        pass
+
+    def step_ended(self) -> None:
+        """Its recording is still the engine's."""
 
     def step_began(self) -> None:
         pass

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
+from tdebug.protocol.timeline import Curves, LayerMap, LayerMetric
 from tdebug.protocol.views import (
     Breakpoint,
     CallDetail,
@@ -72,6 +73,13 @@ class Catch(Request[bool]):
 
 class Evaluate(Request[Evaluation]):
     source: str
+    at: int | None = None
+
+
+class HasVariable(Request[bool]):
+    """Whether the user has a variable of this name."""
+
+    name: str
     at: int | None = None
 
 
@@ -198,6 +206,21 @@ class ReadGradients(Request[GradientFlow]):
     count: int = 200
     sort: Literal["depth", "norm", "ratio", "name"] = "depth"
     activations: bool = False  # Whether the table lists activations or parameters.
+
+
+class ReadCurves(Request[Curves]):
+    pass
+
+
+class ReadLayers(Request[LayerMap]):
+    metric: LayerMetric
+    pattern: str = ""
+    start: int = 0
+    count: int = 200
+    depth: int | None = None  # Modules this deep are folded. By default none are.
+    fit: int = 0  # With no `depth`: fold until there are at most this many rows.
+    toggled: list[str] = []  # Modules whose folding is the other way round.
+    relative: bool = False  # Whether a folded module shows its greatest multiple of the usual, or its greatest figure.
 
 
 class ReadOrigin(Request[Origin]):

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tdebug.recording.log import Call, Node, Projection, Recording, Use
+from tdebug.recording.log import Call, Node, Pass, Projection, Recording, Use
 from tdebug.recording.values import Value
 
 Share = tuple[Value, Projection | None]
@@ -76,6 +76,11 @@ def parameters_read(recording: Recording, call: Call) -> dict[str, Value]:
 
 def node_of(recording: Recording, value: Value) -> Node | None:
     return recording.nodes.get(value.edge[0]) if value.edge else None
+
+
+def was_reached(recording: Recording, call: Call, backward_pass: Pass) -> bool:
+    nodes = (node_of(recording, value) for value in call.outputs())
+    return any(node and backward_pass.id in node.flows for node in nodes)
 
 
 def replaced_by_hook(recording: Recording, value: Value) -> bool:

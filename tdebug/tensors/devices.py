@@ -57,6 +57,17 @@ def in_use() -> list[torch.device]:
     return found
 
 
+def allocated_bytes() -> int:
+    """What this process's tensors take on all its devices, as far as their backends say. It does not wait."""
+    total = 0
+    for name, backend in _active_backends():
+        if name == "mps":
+            total += backend.current_allocated_memory()
+        elif hasattr(backend, "memory_allocated"):
+            total += sum(map(backend.memory_allocated, range(backend.device_count())))
+    return total
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 

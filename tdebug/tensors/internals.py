@@ -332,7 +332,12 @@ def an_optimizer_exists() -> bool:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors))
+    """For tensors of one dtype. A 16-bit norm would overflow, or keep only two digits."""
+    return list(torch._foreach_norm(tensors, 2, torch.float32 if tensors[0].itemsize == 2 else None))
+
+
+def differences(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_sub(first, second))
 
 
 def lengthen_collective_timeouts(timeout: Any) -> None:

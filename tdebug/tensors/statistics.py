@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -48,12 +49,37 @@ def all_finite(tensors: list[Tensor]) -> bool:
     return all(map(math.isfinite, devices.read_numbers(ends)))
 
 
+class Norms:
+    """The norm of each of some tensors, by key, on their own devices. Making it does not wait, and it may overflow."""
+
+    def __init__(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
+        groups: defaultdict[object, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for key, tensor in tensors:
+            for part in dense_parts([tensor]):
+                keys, parts = groups[part.device, part.dtype]
+                keys.append(key)
+                parts.append(part if part.itemsize > 1 else part.float())
+        self._keys = [key for keys, _ in groups.values() for key in keys]
+        self._vectors = [torch.stack(internals.norms(parts)) for _, parts in groups.values()]
+
+    def totals(self) -> list[Tensor]:
+        """The joint norm for each device and dtype."""
+        return [vector.float().norm() for vector in self._vectors]
+
+    def scalars(self) -> list[Tensor]:
+        return [scalar for vector in self._vectors for scalar in vector.unbind()]
+
+    def by_key(self, numbers: Iterable[float]) -> dict[int, float]:
+        """`numbers` are the `scalars`, once read."""
+        found: dict[int, float] = {}
+        for key, number in zip(self._keys, numbers):
+            found[key] = math.hypot(found[key], number) if key in found else number
+        return found
+
+
 def norms_by_device(tensors: list[Tensor]) -> list[Tensor]:
-    """For each device, the norm of all these tensors' elements on it. It does not wait, and it may overflow."""
-    groups: dict[torch.device, list[Tensor]] = {}
-    for part in dense_parts(tensors):
-        groups.setdefault(part.device, []).append(part if part.itemsize > 1 else part.float())
-    return [torch.stack(internals.norms(group)).float().norm() for group in groups.values()]
+    """For each device and dtype, the norm of all those tensors' elements. It does not wait, and it may overflow."""
+    return Norms(enumerate(tensors)).totals()
 
 
 @internals.no_transforms()

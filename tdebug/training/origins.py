@@ -12,7 +12,7 @@ from tdebug.engine.engine import Engine
 from tdebug.engine.replay.rerun import repeat
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Finding
-from tdebug.recording.gradients import node_of
+from tdebug.recording.gradients import was_reached
 from tdebug.recording.log import Call, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
@@ -48,12 +48,14 @@ def _repeat(engine: Engine, snapshot: Snapshot, backward_pass: Pass | None) -> t
 
 def _first_bad_module(snapshot: Snapshot, problem: str) -> Finding:
     call, members = snapshot.call, snapshot.tree.members
-    digests = devices.read_numbers([digest for _, digest in snapshot.digests])
-    bad = (key for (key, _), digest in zip(snapshot.digests, digests) if math.isnan(digest) or digest == math.inf)
+    digests = devices.read_numbers([norm for _, norm, _ in snapshot.digests])
+    # A norm cannot tell a harmful Inf from a mask's, so a NaN comes first.
+    is_bad, what = (math.isinf, "an Inf") if digests and not any(map(math.isnan, digests)) else (math.isnan, "a NaN")
+    bad = (key for (key, _, _), digest in zip(snapshot.digests, digests) if is_bad(digest))
     info = next((members[key][1] for key in bad if key in members), call.module)
     assert info is not None
     file, line = (info.file, info.line) if info.file and not info.builtin else (call.file, call.line)
-    first = "was the first module to return" if digests else "returned"
+    first = f"was the first module to return {what}" if digests else "returned a NaN or Inf"
     outcome = (
         f"The model could not be called again ({problem})" if problem else "Calling the model again did not repeat it"
     )
@@ -67,14 +69,14 @@ def _first_bad_module(snapshot: Snapshot, problem: str) -> Finding:
         step=call.step,
         file=file,
         line=line,
-        message=f"{info.path or info.root} {first} a NaN or Inf. {outcome}, so the op is not known.",
+        message=f"{info.path or info.root} {first}. {outcome}, so the op is not known.",
         hint=f"Run with --record, or with: break {info.root} if step == {call.step}",
     )
 
 
 def of_gradients(engine: Engine, backward_pass: Pass, leaves: list[Tensor]) -> Finding:
     """For a pass after which one of these leaves has a gradient that is not finite."""
-    watched = [each for each in engine.snapshots.watched() if _was_reached(engine, each.call, backward_pass)]
+    watched = [each for each in engine.snapshots.watched() if was_reached(engine.recording, each.call, backward_pass)]
     problems = [_repeat(engine, snapshot, backward_pass)[1] for snapshot in reversed(watched)]
     if finding := trace_gradient(engine.recording, backward_pass):
         return finding
@@ -96,11 +98,6 @@ def of_gradients(engine: Engine, backward_pass: Pass, leaves: list[Tensor]) -> F
         finding.message = f"{subject}, though every term of this backward pass was finite."
         finding.hint = "Their sum overflowed, or .grad held it already: look at where the gradients are zeroed."
     return finding
-
-
-def _was_reached(engine: Engine, call: Call, backward_pass: Pass) -> bool:
-    nodes = (node_of(engine.recording, value) for value in call.outputs())
-    return any(node and backward_pass.id in node.flows for node in nodes)
 
 
 def after_backward(engine: Engine, parameters: list[Tensor], frame: FrameType | None) -> Finding:

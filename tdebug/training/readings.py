@@ -18,7 +18,7 @@ from tdebug.recording.log import Call, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
 from tdebug.tensors.layout import layout_of
-from tdebug.tensors.statistics import norms_by_device
+from tdebug.tensors.statistics import Norms
 
 READ_SECONDS = 2.0  # Between reads where no step calls for one: in an evaluation loop, or with `--watch off`.
 WAITING_LIMIT = 1024
@@ -37,8 +37,9 @@ class Readings(Observer):
         self._checks: list[Callable[[], Finding | None]] = []
         self._on_device = False
         self._last_read = time.monotonic()
-        self._in_flight: deque[tuple[devices.PendingNumbers, list[Value], list[Callable[[], None]]]] = deque()
+        self._in_flight: deque[tuple[devices.PendingNumbers, Callable[[list[float]], None]]] = deque()
         self._norm: tuple[Pass, GradientNorm] | None = None
+        self.waited = 0.0  # Seconds, in all.
 
     def record(self, values: Sequence[Value], callback: Callable[[], None]) -> None:
         """For a figure that is only shown."""
@@ -49,6 +50,12 @@ class Readings(Observer):
         """For a figure that may stop the program."""
         self._add(values)
         self._checks.append(callback)
+
+    def collect(self, scalars: Sequence[Tensor | float], callback: Callable[[list[float]], None]) -> None:
+        """For many figures that are only shown. They start for the host now, and nothing waits for them."""
+        with suppress(Refusal):  # The device has failed or is full, and the timeline misses this step.
+            self._in_flight.append((devices.PendingNumbers(scalars), callback))
+        self._receive_arrived()
 
     def gradient_norm(self, backward_pass: Pass) -> "GradientNorm":
         """Of every leaf, after this pass. It is worked out once, for all observers."""
@@ -92,7 +99,7 @@ class Readings(Observer):
         if self._on_device and not attended and not (wait and self._checks):
             self._read_without_waiting()
             return []
-        self.read()
+        self.waited += self._read_values()
         checks, self._checks = self._checks, []
         return [finding for check in checks if (finding := check())]
 
@@ -100,32 +107,46 @@ class Readings(Observer):
         """Wait for every figure. The checks still wait for the next event, at which the program can stop."""
         while self._in_flight:
             self._receive()
-        values, records = self._take()
+        self._read_values()
+
+    def _read_values(self) -> float:
+        """Returns the seconds for which it waited."""
+        (values, records), waited = self._take(), 0.0
         if any(value.layout.device != "cpu" for value in values):
+            start = time.perf_counter()
             with suppress(Refusal):  # The device has failed. The program's own next op will say so.
                 _fill(values, devices.read_numbers(_ends(values)))
+            waited = time.perf_counter() - start
+        self._receive_arrived()  # After that wait, all of them have.
         for record in records:
             record()
+        return waited
 
     def _read_without_waiting(self) -> None:
-        while self._in_flight and self._in_flight[0][0].has_arrived():
-            self._receive()
+        self._receive_arrived()
         if not self._checks and self._overdue():
             values, records = self._take()
-            with suppress(Refusal):  # The device has failed or is full, and the curves miss these steps.
-                self._in_flight.append((devices.PendingNumbers(_ends(values)), values, records))
+
+            def arrived(numbers: list[float]) -> None:
+                _fill(values, numbers)
+                for record in records:
+                    record()
+
+            self.collect(_ends(values), arrived)
 
     def _take(self) -> tuple[list[Value], list[Callable[[], None]]]:
         taken = list(dict.fromkeys(self._values)), self._records
         self._values, self._records, self._on_device, self._last_read = [], [], False, time.monotonic()
         return taken
 
+    def _receive_arrived(self) -> None:
+        while self._in_flight and self._in_flight[0][0].has_arrived():
+            self._receive()
+
     def _receive(self) -> None:
-        numbers, values, records = self._in_flight.popleft()
-        with suppress(Refusal):  # As above.
-            _fill(values, numbers.get())
-            for record in records:
-                record()
+        numbers, callback = self._in_flight.popleft()
+        with suppress(Refusal):  # The device has failed.
+            callback(numbers.get())
 
 
 def _ends(values: list[Value]) -> list[Tensor | float]:
@@ -143,10 +164,12 @@ class GradientNorm:
     """The norm of all the gradients of some leaves. Making it does not wait for a device."""
 
     def __init__(self, leaves: list[Tensor]) -> None:
-        gradients = gradients_of(leaves)
-        self.values: list[Value] = []  # One for each device. None if a device was full.
+        gradients = [(id(leaf), gradient) for leaf in leaves if leaf.is_leaf and (gradient := leaf.grad) is not None]
+        self.by_leaf = Norms(())  # By the id of each leaf.
+        self.values: list[Value] = []  # One for each device and dtype. None if a device was full.
         with suppress(Refusal), devices.errors_as_refusals():
-            self.values = [Value(layout_of(norm), extremes=(norm,)) for norm in norms_by_device(gradients)]
+            self.by_leaf = Norms(gradients)
+            self.values = [Value(layout_of(norm), extremes=(norm,)) for norm in self.by_leaf.totals()]
         self.known = bool(self.values) or not gradients
 
     def figure(self) -> float:

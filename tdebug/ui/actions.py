@@ -141,6 +141,20 @@ ACTIONS: dict[str, list[Action]] = {
     "Output": [
         Action("up down", "move_row", "scroll", {"output": "scroll"}, BACK_AND_FORTH),
     ],
+    "Training": [
+        Action("left right", "move_column", "move the cursor through the steps", {"training": "step"}, BACK_AND_FORTH),
+        Action("up down", "move_row", "choose a layer", {"training": "layer"}, BACK_AND_FORTH),
+        Action("m M", "next_metric", "next or previous metric of the map", {"training": "metric"}, (1, -1)),
+        Action("- +", "change_depth", "fold or unfold a level of modules", {"training": "fold"}, BACK_AND_FORTH),
+        Action("o", "toggle_fold", "unfold this module, or fold the one around it", {"training": "open"}),
+        Action("l", "toggle_log", "switch between a log scale and a linear one", {"training": "log"}),
+        Action(
+            "a", "toggle_relative", "shade by the figure, or by its multiple of the usual", {"training": "absolute"}
+        ),
+        Action("w", "toggle_zoom", "zoom to one step a column, or back", {"training": "zoom in"}),
+        Action(", .", "move_far", "move the cursor by ten columns", {}, BACK_AND_FORTH),
+        Action("home end", "move_to_end", "go to the first step, or follow the latest", {}, BACK_AND_FORTH),
+    ],
     "Diff": [
         Action("up down", "move_row", "choose a call", {"diff": "call"}, BACK_AND_FORTH),
         Action(", .", "step_channel", "previous or next channel", {"diff": "channel"}, BACK_AND_FORTH),

@@ -55,6 +55,8 @@ class MainController:
         self._end_shown = False  # Moves through the history of an ended script come back to its end.
         self._notes_said: set[str] = set()
         self._running_since: float | None = None
+        self._step_at_stop = 0
+        self._chosen_while_running: Pane[Any] | None = None
         self._size_sent: wire.Resize | None = None
 
     def start(self, commands: list[str]) -> None:
@@ -113,11 +115,16 @@ class MainController:
     def tick(self) -> None:
         since = self._running_since
         if self._debuggee.status.kind == "run" and since is not None and time.monotonic() - since > SLOW_SECONDS:
-            self.workspace.following_run = True
+            self.workspace.following_run = self._chosen_while_running or self._pane_for_run()
             self.refresh()
         else:
             self.workspace.notice_output()
             self._paint_header()
+
+    def _pane_for_run(self) -> Pane[Any]:
+        """Until a step has passed, the script may be loading its data, or asking a question."""
+        workspace = self.workspace
+        return workspace.training if self._debuggee.status.step > self._step_at_stop else workspace.output
 
     def _paint_header(self) -> None:
         paused = self._debuggee.status.state == "paused" and self._has_stopped
@@ -153,7 +160,7 @@ class MainController:
         last_seen = self._stop_seen
         if last_seen != (connection, status.serial) and status.state not in ("loading", "running"):
             self._stop_seen = connection, status.serial
-            self.workspace.following_run = False
+            self.workspace.following_run, self._chosen_while_running, self._step_at_stop = None, None, status.step
             if status.state == "refused":
                 self._refused(status)
             elif connection.dismissed:
@@ -177,7 +184,12 @@ class MainController:
 
     def _ended(self, status: Status, stop: Stop) -> None:
         workspace, still_open = self.workspace, status.state == "paused"
-        if status.kind == "run" and (stop.status or 0) >= 0 and not self._end_shown:
+        if (
+            status.kind == "run"
+            and (stop.status or 0) >= 0
+            and not self._end_shown
+            and workspace.chosen is not workspace.training
+        ):
             workspace.chosen = workspace.output
         self._has_stopped = self._end_shown = True
         remark = "; its recording stays open until you quit" if still_open else ""
@@ -238,7 +250,7 @@ class MainController:
             self.action_quit()
         elif not result.moved:
             if result.pane:
-                workspace.chosen = workspace.tab_named(result.pane)
+                self._choose(workspace.tab_named(result.pane))
                 workspace.selection = replace(workspace.selection, pinned=result.tensor)
             if result.call is not None:
                 workspace.go_to_call(result.call)
@@ -357,7 +369,14 @@ class MainController:
     def show(self, pane: Pane[Any]) -> None:
         workspace = self.workspace
         workspace.detail_focused |= self.layout.zoomed or pane is workspace.detail
-        workspace.chosen, workspace.following_run = pane, False
+        self._choose(pane)
+
+    def _choose(self, pane: Pane[Any]) -> None:
+        workspace = self.workspace
+        workspace.chosen = pane
+        if self._running_since is not None and (pane.live or pane is workspace.findings):
+            self._chosen_while_running = pane
+            workspace.following_run = workspace.following_run and pane
 
     def action_switch_focus(self) -> None:
         self.workspace.detail_focused = not self.workspace.detail_focused

@@ -25,8 +25,8 @@ class ScreenLayout:
 
     def arrange(self, width: int, height: int) -> None:
         workspace, console = self._workspace, self._console
-        self._left.display = not (self.zoomed and workspace.detail_focused)
-        workspace.detail_box.display = workspace.detail_focused or not self.zoomed
+        self._left.display = not (workspace.fills_screen or (self.zoomed and workspace.detail_focused))
+        workspace.detail_box.display = workspace.fills_screen or workspace.detail_focused or not self.zoomed
         self._left.styles.width = width if self.zoomed else max(24, min(72, width * 9 // 20))
         workspace.source_box.styles.height = 1 if height < SHORT_SCREEN else max(7, height // 4 - 1)
         least = 1 if height < SHORT_SCREEN else 2

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from rich.text import Text
 
+from tdebug.client.commands.timeline import has_timeline
 from tdebug.client.debuggee import Debuggee
 from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, TerminalStyle, wrap
@@ -20,6 +21,7 @@ from tdebug.ui.panes.map import MapPane, MapState
 from tdebug.ui.panes.output import OutputPane, OutputState
 from tdebug.ui.panes.source import SourcePane, SourceState
 from tdebug.ui.panes.tensor import TensorPane, TensorState
+from tdebug.ui.panes.training import TrainingPane, TrainingState
 from tdebug.ui.widgets import Content, Panel
 from tdebug.ui.worker import Post, Worker
 
@@ -39,6 +41,7 @@ class Workspace:
         self.calls, self.source = CallsPane(self, CallsState()), SourcePane(self, SourceState())
         self.findings, self.output = FindingsPane(self, FindingsState()), OutputPane(self, OutputState())
         self.diff = DiffPane(self, DiffState())
+        self.training = TrainingPane(self, TrainingState(transcript=self.output.state.transcript))
         self._common_tabs: list[Pane[Any]] = [
             TensorPane(self, TensorState()),
             MapPane(self, MapState()),
@@ -48,7 +51,7 @@ class Workspace:
             self.output,
         ]
         self.chosen = self._common_tabs[0]
-        self.following_run = False  # While a script runs, its curves and output take the chosen pane's place.
+        self.following_run: Pane[Any] | None = None  # While a script runs, this takes the chosen pane's place.
         self.detail_focused = False
         self.worker = Worker(post, on_idle=self._draw_next)
         self._stale: list[Panel] = []
@@ -58,15 +61,23 @@ class Workspace:
 
     @property
     def tabs(self) -> list[Pane[Any]]:
-        return [*self._common_tabs, self.diff] if self._debuggee.status.kind == "diff" else self._common_tabs
+        status = self._debuggee.status
+        return self._common_tabs + (
+            [self.diff] if status.kind == "diff" else [self.training] if has_timeline(status) else []
+        )
 
     @property
     def detail(self) -> Pane[Any]:
-        return self.output if self.following_run else self.chosen
+        return self.following_run or self.chosen
+
+    @property
+    def fills_screen(self) -> bool:
+        """While a script trains there are no calls to list, so the timeline takes their room too."""
+        return self.following_run is self.training
 
     @property
     def focused(self) -> Pane[Any]:
-        return self.detail if self.detail_focused else self.calls
+        return self.detail if self.detail_focused or self.fills_screen else self.calls
 
     def tab_named(self, name: str) -> Pane[Any]:
         return next(pane for pane in self.tabs if pane.name.lower() == name)
@@ -97,7 +108,7 @@ class Workspace:
             self.refresh()
 
     def paint_calls(self) -> None:
-        self.calls_box.active, self.detail_box.active = not self.detail_focused, self.detail_focused
+        self.calls_box.active, self.detail_box.active = self.focused is self.calls, self.focused is not self.calls
         stop = self._debuggee.status.stop
         self.calls_box.show(self.calls.content(*self.calls_box.room, not self.detail_focused, stop))
 
@@ -177,7 +188,12 @@ class Workspace:
 
     def _tab_bar(self, showing: Pane[Any], width: int) -> Text:
         """Names are shortened, and then left out, until the tabs fit."""
-        for label, gap in (("{number} {name}", "  "), ("{number}{short}", " "), ("{number}", " ")):
+        for label, gap in (
+            ("{number} {name}", "  "),
+            ("{number} {short}", "  "),
+            ("{number}{short}", " "),
+            ("{number}", " "),
+        ):
             title, self._tab_ends = Text(), []
             for number, pane in enumerate(self.tabs, 1):
                 text = label.format(number=number, name=pane.name, short=pane.short_name or pane.name)

@@ -10,6 +10,7 @@ from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import LoadOptions
 from tdebug.recording import tdb
 from tests.support import Driver, commands, replies, tdebug, write
+from tests.training.test_timeline import fit, network
 
 MODEL = """
     import torch
@@ -161,6 +162,13 @@ def test_an_unattended_job_leaves_its_failing_batch(tmp_path):
     assert [findings["findings"][0][key] for key in ("kind", "line", "step")] == ["nonfinite-forward", 6, 3]
     assert batch["value"] == [3, [-0.5]]
     assert source["ok"] and os.listdir(tmp_path) == ["run.tdb"]
+
+
+def test_the_timeline_is_saved(train, reopen):
+    run = train(fit(network(), 30, spike=25), pause=False)
+    lines = [f"timeline {each}" for each in ("loss", "lr", "time", "memory", "grad", "update", "weight", "out Linear")]
+    expected = [*map(run, lines)]
+    assert [*map(reopen(run), lines)] == expected and 25 in expected[-1]["timeline"]["steps"]
 
 
 def test_an_exception_is_a_fault_too(tmp_path, reopen):

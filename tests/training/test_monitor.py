@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 
-from tdebug.training.curves import POINT_LIMIT, Curve
 from tests.engine.scenarios import Custom
 from tests.models import square
 
@@ -273,7 +272,3 @@ def test_memory_stays_flat(train):
 
     train(loop(with_middle(lambda self, x: x), 500, between=count), pause=False)
     assert counts[1] - counts[0] < 200
-    curve = Curve()
-    for step in range(100_000):
-        curve.add(step, 9.0 if step == 54_321 else 1.0)
-    assert len(curve.points) <= POINT_LIMIT and max(point.high for point in curve.points) == 9

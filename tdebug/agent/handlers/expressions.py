@@ -24,6 +24,11 @@ def evaluate(request: requests.Evaluate, context: Context) -> Evaluation:
 
 
 @handles
+def has_variable(request: requests.HasVariable, context: Context) -> bool:
+    return request.name in context.scope.variables or request.name in context.place(request.at).variables(context.run)
+
+
+@handles
 def resolve(request: requests.Resolve, context: Context) -> TensorInfo:
     place, name = context.place(request.at), request.expression
     if not name:

@@ -23,7 +23,15 @@ BACKLOG_LIMIT = 256
 GREETING_SECONDS = 10
 TICK_SECONDS = 0.25
 # These are answered at once, on the client's thread, even while the program runs.
-_URGENT = (requests.Interrupt, requests.Quit, requests.AddBreakpoint, requests.ChangeBreakpoints, requests.Catch)
+_URGENT = (
+    requests.Interrupt,
+    requests.Quit,
+    requests.AddBreakpoint,
+    requests.ChangeBreakpoints,
+    requests.Catch,
+    requests.ReadCurves,
+    requests.ReadLayers,
+)
 
 
 class Client:

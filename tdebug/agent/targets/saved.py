@@ -9,7 +9,7 @@ from tdebug.diagnosis import ignored
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
 from tdebug.protocol.options import LoadOptions
-from tdebug.protocol.views import ModelSummary, Point
+from tdebug.protocol.views import ModelSummary
 from tdebug.recording import tdb
 
 
@@ -35,8 +35,7 @@ def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
     run.saved = saved
     run.engine.show_recording(saved.recording, scene.step)
     run.controller.start("step", last_root=scene.last_root)
-    run.curves.losses.points = [Point(*point) for point in scene.losses]
-    run.curves.gradient_norms.points = [Point(*point) for point in scene.gradient_norms]
+    run.timeline.restore(scene)
     model = ModelSummary(*scene.model.split(tdb.MODEL_SEPARATOR)[:4])
     session.server.publish(model=model, notes=[*notes, *scene.notes], guesses=scene.guesses)
     frame = _frame_at(*scene.line) if scene.line else None

@@ -1,7 +1,7 @@
 """Every rule, in order of precedence: of two findings that are equally severe, the earlier kind comes first."""
 
 from tdebug.diagnosis.rules.exceptions import exception
-from tdebug.diagnosis.rules.loop import nonfinite_update
+from tdebug.diagnosis.rules.loop import divergence, nonfinite_update
 from tdebug.diagnosis.rules.model import (
     batch_mixing,
     dead_units,
@@ -39,4 +39,7 @@ RULES = (
     *EXPORT_RULES,
 )
 # A cause comes before all that it can explain.
-LOOP_RULES = (nonfinite_update.RULE,)
+LOOP_RULES = (
+    divergence.RULE,
+    nonfinite_update.RULE,
+)

@@ -25,6 +25,8 @@ HOST_BYTES = 1 << 28
 DEVICE_BYTES = 8 << 20  # For the snapshots before the latest, and again for the latest's own state.
 _DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _NOTABLE = GENERATORS | {Tensor}
+_vector_norm = torch.linalg.vector_norm
+Digest = tuple[int, Tensor, int]  # A module's id, and the norm and size of its output.
 
 
 class HeldTensor:
@@ -70,9 +72,7 @@ class Snapshot:
         self.watched = watched  # Whether the call went unrecorded inside.
         self.rng, self.default_device = devices.RngState(), internals.default_device()
         self.nbytes = sum(value.layout.numel * value.layout.itemsize for value in call.inputs())
-        self.digests: list[
-            tuple[int, Tensor]
-        ] = []  # One for each output, by its module's id, in case a repeat differs.
+        self.digests: list[Digest] = []  # For the timeline, and in case a repeat differs.
         self.lookups: list[tuple[nn.Module, Value, str | None, int | None]] = []  # Embeddings' indices, on a device.
         self._module = tree.handle_on(module)
         self._held: list[HeldTensor] = []
@@ -133,10 +133,9 @@ class Snapshot:
                 if self._state_bytes > DEVICE_BYTES or devices.is_capturing():
                     return
             output = output.detach()
-            try:  # A sum is the cheapest sign of a NaN, but in float16 it overflows by itself.
-                self.digests.append(
-                    (id(module), output.amax() if output.itemsize < 4 else output.sum(dtype=output.dtype))
-                )
+            try:  # In 16 bits, a norm overflows by itself.
+                norm = _vector_norm(output, dtype=torch.float32 if output.itemsize < 4 else None)
+                self.digests.append((id(module), norm, output.numel()))
             except torch.OutOfMemoryError:
                 return
 
@@ -198,6 +197,10 @@ class Snapshots:
 
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._kept)
+
+    def of(self, root: Call) -> Snapshot | None:
+        """That of a root call, if it is the latest."""
+        return self._kept[-1] if self._kept and self._kept[-1].call is root else None
 
     def watched(self) -> list[Snapshot]:
         """Those whose insides have not been recorded."""

@@ -166,6 +166,7 @@ class ModuleHooks:
             engine.snapshots.add(snapshot)
         if breakpoint_modules is not None:
             state.watch(snapshot, breakpoint_modules)
+        engine.tell(lambda observer: observer.root_began(call, tree))
         return active
 
     def _push(
@@ -246,6 +247,9 @@ class ModuleHooks:
             if call.notes and internals.user_hooks(active.module):
                 self._note_received(active, args, kwargs)
             engine.recorder.leave(call, output, active.first_node)
+        root = state.stack[0].call if state.stack else call
+        if engine.settings.script and type(output) is Tensor and (snapshot := engine.snapshots.of(root)):
+            snapshot.digest(active.module, output)
         if call.parent is None:
             engine.end_root(active)
         else:

@@ -191,6 +191,40 @@ class Finding(Struct):
     consequences: "list[Finding]"
 
 
+class Curve(Struct):
+    metric: str
+    name: str
+    readings: list[tuple[int, float]]  # Step and figure.
+    thinned_until: int
+
+
+class Layer(Struct, array_like=True):
+    root: str
+    module: str
+    parameter: str  # Empty for a module's output.
+    classes: tuple[str, ...]
+    estimated: bool
+
+
+class Sample(Struct):
+    step: int
+    jump: float
+    figures: dict[str, bytes]  # By metric: a little-endian float32 for each layer in turn, or -1 if it has none.
+
+
+class Timeline(Struct):
+    curves: list[Curve]
+    layers: list[Layer]
+    samples: list[Sample]
+    notes: list[str]
+    asynchronous: bool
+
+    def __post_init__(self) -> None:
+        sizes = (len(row) for sample in self.samples for row in sample.figures.values())
+        if any(size % 4 or size > 4 * len(self.layers) for size in sizes):
+            raise ValueError("a sample of the timeline does not fit its layers")
+
+
 MODEL_SEPARATOR = "  "  # Between the name, mode, device and dtype in `Scene.model`.
 
 
@@ -209,6 +243,7 @@ class Scene(Struct, kw_only=True):
     last_root: int | None = None  # Forward ends after this call.
     losses: list[tuple[int, float, float, float]] = []  # Step, least, greatest and last.
     gradient_norms: list[tuple[int, float, float, float]] = []
+    timeline: Timeline | None = None
 
 
 class Index(Struct, kw_only=True):
