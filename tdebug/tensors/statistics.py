@@ -4,6 +4,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,10 +14,11 @@ from torch import Tensor
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Stats
 from tdebug.tensors import devices, internals
-from tdebug.tensors.layout import as_real, chunks, dense_parts, in_memory_order, views
+from tdebug.tensors.layout import as_real, chunks, dense_parts, in_memory_order, is_ordinary, views
 
 DEVICE_CHUNK = 1 << 20
 QUICK_CHUNK = 1 << 17  # Fits a core's cache, and is short enough for float32 sums to keep six digits.
+_KIND_OF = attrgetter("device", "dtype", "layout", "is_nested")
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _threads = threading.local()
 
@@ -53,18 +55,30 @@ class Norms:
     """The norm of each of some tensors, by key, on their own devices. Making it does not wait, and it may overflow."""
 
     def __init__(self, tensors: Iterable[tuple[int, Tensor]]) -> None:
-        groups: defaultdict[object, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for key, tensor in tensors:
-            for part in dense_parts([tensor]):
-                keys, parts = groups[part.device, part.dtype]
-                keys.append(key)
-                parts.append(part if part.itemsize > 1 else part.float())
-        self._keys = [key for keys, _ in groups.values() for key in keys]
-        self._vectors = [torch.stack(internals.norms(parts)) for _, parts in groups.values()]
+        alike: defaultdict[object, list[tuple[int, Tensor]]] = defaultdict(list)
+        for pair in tensors:
+            alike[type(pair[1]), _KIND_OF(pair[1])].append(pair)
+        self._keys: list[int] = []
+        self._vectors: list[Tensor] = []
+        for pairs in alike.values():
+            if is_ordinary(pairs[0][1]):  # Then all of them are. Asking each would cost as much as its norm.
+                self._add(pairs)
+            else:
+                self._add_parts([(key, part) for key, tensor in pairs for part in dense_parts([tensor])])
+
+    def _add_parts(self, pairs: list[tuple[int, Tensor]]) -> None:
+        for kind in dict.fromkeys(_KIND_OF(part) for _, part in pairs):
+            self._add([pair for pair in pairs if _KIND_OF(pair[1]) == kind])
+
+    def _add(self, pairs: list[tuple[int, Tensor]]) -> None:
+        keys, parts = zip(*pairs)
+        self._keys += keys
+        widened = list(parts) if parts[0].itemsize > 1 else [part.float() for part in parts]
+        self._vectors.append(torch.stack(internals.norms(widened)))
 
     def totals(self) -> list[Tensor]:
         """The joint norm for each device and dtype."""
-        return [vector.float().norm() for vector in self._vectors]
+        return [torch.linalg.vector_norm(vector) for vector in self._vectors]
 
     def scalars(self) -> list[Tensor]:
         return [scalar for vector in self._vectors for scalar in vector.unbind()]

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 
 import torch
@@ -32,7 +33,8 @@ from tdebug.training.readings import GradientNorm, Readings, unscaled_loss
 from tdebug.training.timeline import Timeline
 from tdebug.training.updates import WeightCopy, own_elements
 
-INTERVAL = 13  # A prime, so that models that take turns are all seen.
+INTERVAL, LATE_INTERVAL = 13, 47  # Primes, so that models that take turns are all seen.
+EARLY_STEPS = 1000
 PATIENCE = 64  # The steps that a sample waits for an optimizer, as it must with gradient accumulation.
 DIGEST_LIMIT = 8192
 
@@ -127,10 +129,12 @@ class LayerSampler(Observer):
         if self._step.sample is None:
             step = self._engine.loop.step
             if not jump:  # Or else a noisy loss might keep every sample away from the optimizer's steps.
-                self._due = step + min(INTERVAL, 1 + step // 5)
+                self._due = step + (min(INTERVAL, 1 + step // 5) if step < EARLY_STEPS else LATE_INTERVAL)
             self._step.sample = self._table.sample(step)
-            for work in (self._take_gradients, self._take_weights, self._take_outputs):
-                self._attempt(work)
+            parameters = self.parameters()
+            self._attempt(partial(self._take_gradients, parameters))
+            self._attempt(partial(self._take_weights, parameters))
+            self._attempt(self._take_outputs)
         self._step.sample.jump = max(self._step.sample.jump, jump)
 
     def _attempt(self, work: Callable[[Sample], None]) -> None:
@@ -140,12 +144,12 @@ class LayerSampler(Observer):
 
     # What
 
-    def _take_gradients(self, sample: Sample) -> None:
+    def _take_gradients(self, parameters: dict[int, Tensor], sample: Sample) -> None:
         step = self._step
         factors = step.scale.range() if step.scale else [1.0]
         if step.gradients is None or not factors:
             return
-        norms, columns = step.gradients.by_leaf, {id(each): column for column, each in self.parameters().items()}
+        norms, columns = step.gradients.by_leaf, {id(each): column for column, each in parameters.items()}
 
         def put(numbers: list[float]) -> None:
             found, scale = norms.by_key(numbers), factors[0] or 1.0
@@ -153,8 +157,7 @@ class LayerSampler(Observer):
 
         self._readings.collect(norms.scalars(), put)
 
-    def _take_weights(self, sample: Sample) -> None:
-        parameters = self.parameters()
+    def _take_weights(self, parameters: dict[int, Tensor], sample: Sample) -> None:
         weights = _elements(parameters)
         norms = Norms(weights.items())
         self._readings.collect(
