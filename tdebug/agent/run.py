@@ -21,6 +21,7 @@ from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 from tdebug.tensors.internals import Quiet
+from tdebug.training.batches import Batches
 from tdebug.training.divergence import DivergenceWatch
 from tdebug.training.figures import RunFigures
 from tdebug.training.findings import LiveFindings
@@ -68,6 +69,8 @@ class Run:
         self.launch, self.controller = launch, controller
         engine = self.engine = Engine(settings, controller, host, main_thread)
         self.hooks = Hooks(engine)
+        self.batches = Batches(engine)
+        self.hooks.loaders.on_delivery = self.batches.add
         self.readings = Readings(engine)
         self.findings = LiveFindings(engine, launch)
         self.timeline = Timeline()
@@ -109,6 +112,8 @@ class Run:
         """Bring the timeline up to this moment, at which the program has stopped. It waits for the device."""
         with Quiet():
             self.readings.read()
+            if fault:
+                self.batches.mark(fault)
             if self._sampler in self.engine.observers:
                 self._stopwatch.catch_up()
                 self._sampler.catch_up(at_fault=fault is not None)
@@ -169,6 +174,8 @@ class Run:
         else:
             reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
             found = diagnose(self.recording, reruns, launch.export, launch.ignore, settings.script)
+            for finding in found.findings:
+                self.batches.mark(finding)
             found.findings = _including(fault, found.findings)
             if first:
                 known = {(finding.kind, finding.file, finding.line) for finding in found.findings}

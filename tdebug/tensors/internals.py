@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import dataloader
 
 _C: Any = torch._C
 _frames = _C._dynamo.eval_frame
@@ -338,6 +339,26 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 def differences(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_sub(first, second))
+
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+LOADER_ITERATORS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+LOADER_DRAW = "_next_index"  # The iterator's method that asks the sampler for a batch's indices.
+
+
+def next_loader_task(iterator: Any) -> int:
+    """The number of the batch whose indices are being drawn. With no workers there is one at a time."""
+    return int(vars(iterator).get("_send_idx", 0))
+
+
+def waiting_loader_tasks(iterator: Any) -> Any:
+    """The numbers of the batches that workers have been asked for, and that have not been handed over."""
+    return vars(iterator).get("_task_info", ())
+
+
+def loader_parts(iterator: Any) -> tuple[Any, Any]:
+    """The dataset, and the function that makes a batch of its items, if it gives single items."""
+    return iterator._dataset, iterator._collate_fn if iterator._auto_collation else None
 
 
 def lengthen_collective_timeouts(timeout: Any) -> None:

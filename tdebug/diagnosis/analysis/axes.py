@@ -178,7 +178,9 @@ _FOLLOW: dict[Axes, Callable[[Call, Value, Axis], list[Axis] | None]] = {
 }
 
 
-def size_history(recording: Recording, reader: Call, value: Value, number: int) -> list[tuple[Axis, Call | None]]:
+def size_history(
+    recording: Recording, reader: Call | None, value: Value, number: int
+) -> list[tuple[Axis, Call | None]]:
     """Each axis that passed its size on to this one, with the op that made its value. The last had that size first."""
     history: list[tuple[Axis, Call | None]] = []
     axis = Axis(value, number % len(value.layout.shape))

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tdebug.engine.engine import Engine
 from tdebug.engine.hooks.backward import BackwardHook
+from tdebug.engine.hooks.loaders import LoaderHooks
 from tdebug.engine.hooks.modules import ModuleHooks
 from tdebug.engine.hooks.ops import OpTracer
 from tdebug.engine.hooks.optimizer import OptimizerHooks
@@ -23,6 +24,7 @@ class Hooks:
         self._engine = engine
         self.modules, self.backward = ModuleHooks(engine), BackwardHook(engine)
         self._optimizer, self._ops = OptimizerHooks(engine), OpTracer(engine)
+        self.loaders = LoaderHooks(engine)
         self._installed = ExitStack()
 
     def install(self) -> None:
@@ -33,6 +35,7 @@ class Hooks:
         undo(register_optimizer_step_pre_hook(self._optimizer.before).remove)
         undo(register_optimizer_step_post_hook(self._optimizer.after).remove)
         if self._engine.settings.script:
+            self.loaders.install(self._installed)
             SetupHooks(self._engine).install(self._installed)
         export = torch.export.export
 

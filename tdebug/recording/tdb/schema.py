@@ -189,6 +189,8 @@ class Finding(Struct):
     classes: tuple[str, ...]
     details: list[str]
     consequences: "list[Finding]"
+    sample: int | None = None
+    dataset_index: int | None = None
 
 
 class Curve(Struct):

@@ -6,6 +6,7 @@ from tdebug.diagnosis.analysis.elements import element, first_bad
 from tdebug.diagnosis.analysis.nonfinite import find_cause
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import facts, is_op, operands
+from tdebug.diagnosis.analysis.rows import bad_sample
 from tdebug.diagnosis.arithmetic import formula, numbers_at
 from tdebug.diagnosis.messages import (
     about_gradients,
@@ -142,6 +143,9 @@ def _describe(recording: Recording, node: Node, backward: Pass) -> Finding:
     finding = finding_at(
         recording, op, KIND, "error", message + ".", hint or f"Look at the operands of {name}.", details
     )
+    shaped = [value for value in operands(op) if value.layout.shape == sent.layout.shape]
+    if not any(value.name for value in shaped):  # Or else it may be a weight's gradient.
+        finding.sample = bad_sample(recording, [(sent, value) for value in shaped[:1]])
     return _from_forward(recording, op, finding)
 
 
@@ -153,7 +157,7 @@ def _from_forward(recording: Recording, op: Call, finding: Finding) -> Finding:
             finding.message += f" Its own result holds {'NaN' if link.nan else 'Inf'}, which backward still meets."
         elif link is not None:
             cause = nonfinite_forward.describe(recording, link, mask)
-            cause.kind, cause.hint = KIND, _MASK_FIRST
+            cause.kind, cause.hint, cause.sample = KIND, _MASK_FIRST, nonfinite_forward.sample_of(recording, link)
             cause.message += f" That comes back in the backward of {place(op)}."
             return cause
         elif mask is not None:

@@ -10,6 +10,7 @@ from tdebug.diagnosis.analysis.nonfinite import Link, find_cause
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import facts, is_op, operands
 from tdebug.diagnosis.analysis.reading import finiteness_known
+from tdebug.diagnosis.analysis.rows import bad_sample
 from tdebug.diagnosis.analysis.syntax import spans, syntax
 from tdebug.diagnosis.messages import depends_on_input, finding_at, op_name, operand_lines, origin, place, profile
 from tdebug.diagnosis.rule import Context, Needs, Rule
@@ -86,7 +87,12 @@ def trace_values(recording: Recording, values: Sequence[Value]) -> Finding | Non
         return None
     finding = describe(recording, fault, mask)
     is_stored = fault.producer is None and fault.value.name  # A bad weight is bad for any input.
+    finding.sample = None if is_stored else sample_of(recording, fault)
     return finding if is_stored else depends_on_input(recording, finding)
+
+
+def sample_of(recording: Recording, link: Link) -> int | None:
+    return bad_sample(recording, ((each.value, each.value) for each in link.forwards()))
 
 
 def describe(recording: Recording, link: Link, mask: Link | None) -> Finding:
