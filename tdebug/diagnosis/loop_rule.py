@@ -3,9 +3,10 @@
 import linecache
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tdebug.diagnosis.messages import listing
 from tdebug.protocol.views import Finding, Severity
 from tdebug.recording.log import ModuleInfo
 
@@ -18,6 +19,28 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.number}" if self.file else "an unknown line"
+
+
+@dataclass
+class Parameters:
+    names: list[str]
+    module: ModuleInfo | None  # That of the first.
+    elements: int
+
+    def __str__(self) -> str:
+        return listing(self.names)
+
+
+@dataclass
+class ModeLayers:
+    """The paths of the layers that act differently in training and in eval mode."""
+
+    dropouts: list[str] = field(default_factory=list)
+    norms: list[str] = field(default_factory=list)  # Those that keep running statistics.
+    others: list[str] = field(default_factory=list)  # Their own `forward` reads the mode.
+
+    def __bool__(self) -> bool:
+        return bool(self.dropouts or self.norms or self.others)
 
 
 @dataclass(frozen=True)

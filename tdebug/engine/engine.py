@@ -72,6 +72,7 @@ class Engine:
         self.mode: TorchFunctionMode | None = None  # Set while the hooks are installed.
         self.modules = ModuleRegistry(self._forget_tree)
         self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
+        self.returning: ActiveCall | None = None  # During `root_returned`: that call, with the program's objects.
         self.last_update = 0  # The calls before this one ran before the optimizer's latest step.
         self._paused_seconds = 0.0
         self._since = internals.next_sequence_number()
@@ -152,7 +153,11 @@ class Engine:
             self.loop.root_returned(wanted or not self.recorder.tracker.watching)
         self.update_mode()
         event = Event(call.id, "forward", "after")
-        findings = self.findings_of(lambda observer: observer.root_returned(call))
+        self.returning = active
+        try:
+            findings = self.findings_of(lambda observer: observer.root_returned(call))
+        finally:
+            self.returning = None
         if not findings:
             self.emit(event, call, active)
             return
@@ -177,6 +182,8 @@ class Engine:
         # The graph's hooks hold this engine, and Python cannot collect a cycle that runs through C++.
         self.recorder.graph.release()
         self.main_stack.clear()
+        for observer in self.observers:
+            observer.released()
         self.observers.clear()
         self.threads, self.loop = Threads(), TrainingLoop(self.loop.step)
         self.modules = ModuleRegistry(self._forget_tree)
@@ -205,6 +212,12 @@ class Engine:
             yield
         finally:
             self.loop.rest()
+            self.update_mode()
+
+    def trace_until_next_root(self) -> None:
+        """Record what the script does with the result of a root that has just returned, though it has no graph."""
+        if threading.get_ident() == self.main_thread:
+            self.loop.root_returned(may_feed_loss=True)
             self.update_mode()
 
     def _traces_top_level(self) -> bool:

@@ -1,9 +1,11 @@
 """The events of a run, for those that watch it. Each finding that an observer yields stops the program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
+from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.protocol.views import Finding
@@ -50,3 +52,27 @@ class Observer:
 
     def optimizer_built(self, optimizer: torch.optim.Optimizer) -> None:
         """Also when it is given another group."""
+
+    def scheduler_stepped(self, scheduler: torch.optim.lr_scheduler.LRScheduler) -> None:
+        """Also when it is built. The new rate has yet to be set."""
+
+    def weights_loaded(self, module: torch.nn.Module, state: Mapping[str, Any]) -> None:
+        pass
+
+    def eval_called(self, module: torch.nn.Module) -> None:
+        pass
+
+    def loader_built(self, loader: DataLoader[Any]) -> None:
+        pass
+
+    def loader_starting(self, loader: DataLoader[Any]) -> None:
+        """An epoch is about to begin. Its workers have yet to be started."""
+
+    def loader_started(self, iterator: Any) -> None:
+        pass
+
+    def seeding(self, library: str, seed: object) -> None:
+        """The global generator of "torch", "numpy" or "python" is about to be seeded."""
+
+    def released(self) -> None:
+        """The run is over. Undo any change to the process."""

@@ -83,6 +83,10 @@ def was_reached(recording: Recording, call: Call, backward_pass: Pass) -> bool:
     return any(node and backward_pass.id in node.flows for node in nodes)
 
 
+def was_backpropagated(recording: Recording, values: list[Value]) -> bool:
+    return any(node and node.flows for node in (node_of(recording, value) for value in values))
+
+
 def replaced_by_hook(recording: Recording, value: Value) -> bool:
     """Whether the user's tensor hook changed this value's gradient."""
     if not value.hooked:

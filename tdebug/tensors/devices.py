@@ -133,6 +133,11 @@ class RngState:
             else:
                 torch.get_device_module(device).set_rng_state(state, torch.device(device))
 
+    def digests(self) -> dict[str, int]:
+        """By "python", "numpy" or the name of a device. They can be compared only within one process."""
+        digests = {device: torch_digest(state) for device, state in self._torch.items()}
+        return digests | {"python": python_digest(self._python), "numpy": numpy_digest(self._numpy)}
+
     def as_tensors(self) -> dict[str, Tensor]:
         """In a form that a file can carry to another process."""
         tensors = {f"random/{device}": state for device, state in self._torch.items()}
@@ -157,6 +162,18 @@ class RngState:
             *key, position = tensors["random/numpy"].tolist()
             result._numpy = "MT19937", numpy.array(key, dtype=numpy.uint32), position, 0, 0.0
         return result
+
+
+def torch_digest(state: Tensor) -> int:
+    return hash(state.numpy().tobytes())
+
+
+def python_digest(state: tuple[Any, ...]) -> int:
+    return hash(state[1])
+
+
+def numpy_digest(state: Mapping[str, Any]) -> int:
+    return hash(tuple(part.tobytes() if isinstance(part, numpy.ndarray) else part for part in state["state"].values()))
 
 
 def _torch_rng_states() -> dict[str, Tensor]:

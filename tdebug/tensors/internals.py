@@ -17,8 +17,10 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import dataloader
+from torch.utils.data._utils import worker as _worker
 
 _C: Any = torch._C
+_WORKER_LOOP: Any = _worker._worker_loop
 _frames = _C._dynamo.eval_frame
 _SKIPS_CALLEES = hasattr(_frames, "set_code_exec_strategy")  # Whether `never_compile` covers what a hook calls.
 
@@ -53,6 +55,11 @@ _HOOK_KINDS = {
 MODULE_CALL = nn.Module._call_impl.__code__
 # In eval mode these have a fused path, which they leave under any function mode.
 FUSABLE_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+# What the public functions call. A wrapper around those would move their warnings, and hide `manual_seed` from the JIT.
+SCHEDULER_STEP = torch.optim.lr_scheduler._enable_get_lr_call, "__enter__"  # Its `o` is the scheduler.
+PLATEAU_STEP = torch.optim.lr_scheduler.ReduceLROnPlateau, "_reduce_lr"
+TORCH_SEEDING = torch.random, "_seed_custom_device"  # The last thing before the CPU's generator is seeded.
 
 
 class Quiet:
@@ -322,6 +329,61 @@ def place_mode(mode: TorchFunctionMode, present: bool) -> None:
             1 if stack and isinstance(stack[0], DeviceContext) and hasattr(stack[0], "old_device") else 0, mode
         )
     swap_modes(stack)
+
+
+def nothing() -> None:
+    """The undoing of no change."""
+
+
+def follow_grad_attribute(accessed: Callable[[FrameType, Tensor | None, bool], None]) -> Callable[[], None]:
+    """Report each read or assignment of any `.grad`: the frame, the gradient, and whether it was assigned."""
+    attribute = _C.TensorBase.grad
+    torch.overrides.get_default_nowrap_functions()  # It caches the attribute that it finds.
+
+    def read(tensor: Tensor) -> Tensor | None:
+        gradient: Tensor | None = attribute.__get__(tensor)
+        if not torch.compiler.is_compiling():
+            accessed(current_frame(1), gradient, False)
+        return gradient
+
+    def assign(tensor: Tensor, gradient: Tensor | None) -> None:
+        attribute.__set__(tensor, gradient)
+        if not torch.compiler.is_compiling():
+            accessed(current_frame(1), gradient, True)
+
+    never_compile(read, assign)
+    setattr(Tensor, "grad", property(read, assign, attribute.__delete__))  # noqa: B010 - mypy refuses the assignment.
+    return lambda: delattr(Tensor, "grad")
+
+
+def batches_yielded(iterator: Any) -> int | None:
+    """In this epoch of a DataLoader. None for any other object."""
+    return getattr(iterator, "_num_yielded", None)
+
+
+def replace_loader_worker(target: Callable[..., None]) -> Callable[[], None]:
+    """Have DataLoader start its workers with this function; return the undoing."""
+    setattr(_worker, "_worker_loop", target)  # noqa: B010 - as above.
+    return lambda: setattr(_worker, "_worker_loop", _WORKER_LOOP)
+
+
+def run_loader_worker(first_fetch: Callable[[Callable[[], Any], Any, Any], Any], *args: Any, **kwargs: Any) -> None:
+    """In a worker. Its first batch goes through `first_fetch(fetch, dataset, collate_fn)`."""
+    kind: Any = torch.utils.data._DatasetKind
+    create = kind.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        kind.create_fetcher, fetcher = create, create(*arguments)
+
+        def fetch(index: Any) -> Any:
+            del fetcher.fetch
+            return first_fetch(lambda: fetcher.fetch(index), fetcher.dataset, fetcher.collate_fn)
+
+        fetcher.fetch = fetch
+        return fetcher
+
+    kind.create_fetcher = create_fetcher
+    _WORKER_LOOP(*args, **kwargs)
 
 
 def an_optimizer_exists() -> bool:

@@ -18,7 +18,8 @@ from tdebug.protocol.views import Finding
 from tdebug.recording.log import Pass
 from tdebug.training.curves import Curve
 from tdebug.training.layers import Figures, Sample
-from tdebug.training.loop.context import LoopContext, script_line
+from tdebug.training.loop.context import LoopContext
+from tdebug.training.loop.lines import script_line
 from tdebug.training.readings import Readings
 from tdebug.training.sampling import LayerSampler
 from tdebug.training.timeline import Timeline
@@ -132,7 +133,7 @@ class DivergenceWatch(Observer):
         before, first, latest = ((samples[each].step, float(norms[each, column])) for each in (0, place, -1))
         mover = Mover(self._timeline.layers.layers[column].path, None, before, first, latest, loss.line)
         if (parameter := self._sampler.parameters().get(column)) is not None:
-            mover.module = self._context.describe([parameter])[0][1]
+            mover.module = self._context.describe([parameter]).module
             for optimizer, record in self._context.optimizers.items():
                 for group in optimizer.param_groups:
                     if record.updates and any(each is parameter for each in group["params"]):

@@ -4,6 +4,7 @@ It checks only the roots' outputs, the loss and the final gradients, and always 
 """
 
 import math
+from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from types import FrameType
@@ -27,6 +28,10 @@ from tdebug.training import origins
 from tdebug.training.findings import LiveFindings
 from tdebug.training.readings import GradientNorm, Readings, gradients_of, optimizer_follows, unscaled_loss
 
+# GradScaler halves its scale at each step that it skips. By here, no overflow explains the bad gradients.
+HOPELESS_SCALE = 2.0**-6
+HOPELESS_SKIPS = 8
+
 
 @dataclass
 class _Suspect:
@@ -45,6 +50,8 @@ class NonfiniteMonitor(Observer):
         self._step = -1
         self._reported: set[Hashable] = set()  # The faults of `_step`, each of which stops the program once.
         self._versions: set[tuple[int, int]] = set()  # Of the gradients on a device, as backward left them.
+        self._skipped_at: deque[float] = deque(maxlen=HOPELESS_SKIPS)  # The falling scales of bad passes.
+        self._stall_reported = False
         self._optimizers = 0  # How many have begun since then.
 
     @property
@@ -109,8 +116,11 @@ class NonfiniteMonitor(Observer):
     def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
         if self.active:
             engine, norm = self._engine, self._readings.gradient_norm(backward_pass)
-            may_be_skipped = optimizer_follows(engine) or unscaled_loss(engine, backward_pass)[1] is not None
+            scale = unscaled_loss(engine, backward_pass)[1]
+            may_be_skipped = optimizer_follows(engine) or scale is not None
             self._readings.check(norm.values, lambda: self._check_pass(backward_pass, norm, may_be_skipped))
+            if scale is not None:
+                self._readings.check([scale], lambda: self._check_scale(norm, scale))
             on_device = any(value.layout.device != "cpu" for value in norm.values)
             self._versions = _versions(engine.recorder.leaves()) if on_device else set()
             self._optimizers = 0
@@ -127,6 +137,23 @@ class NonfiniteMonitor(Observer):
         if all_finite(gradients_of(leaves)):  # Only the norm overflowed.
             return None
         return self._report(origins.of_gradients(engine, backward_pass, leaves), "gradients")
+
+    def _check_scale(self, norm: GradientNorm, scale: Value) -> Finding | None:
+        factor, scales, suspect = next(iter(scale.range()), math.inf), self._skipped_at, self._suspect
+        if math.isfinite(norm.figure()) or suspect is None or self._stall_reported:
+            return None
+        if not scales or factor != scales[-1]:
+            if scales and factor > scales[-1]:
+                scales.clear()
+            scales.append(factor)
+        if factor > HOPELESS_SCALE or len(scales) < HOPELESS_SKIPS:
+            return None
+        self._stall_reported, self._suspect = True, None
+        self._engine.return_to(suspect.recorder, suspect.snapshots)
+        finding = origins.of_gradients(self._engine, suspect.backward_pass, suspect.recorder.leaves())
+        skips = f"GradScaler keeps skipping the step: at a scale of {factor:.3g}, the gradients are still not finite."
+        finding.details.insert(0, skips)
+        return self._report(finding, "gradients")
 
     def optimizer_began(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> Iterable[Finding]:
         if not self.active or hasattr(optimizer, "found_inf"):  # A fused one skips by itself.

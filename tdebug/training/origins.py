@@ -88,7 +88,7 @@ def of_gradients(engine: Engine, backward_pass: Pass, leaves: list[Tensor]) -> F
     elif torch.distributed.is_available() and torch.distributed.is_initialized():
         finding.severity, finding.hint = "warning", "Look at the other ranks."
         finding.message = "This rank's own backward was finite: it received the NaN or Inf from another rank."
-    elif internals.tensor_hooks(leaf):
+    elif leaf is not None and internals.tensor_hooks(leaf):
         finding.message = f"{subject}, though no op's backward was seen to make one."
         finding.hint = "Look at the tensor hook that was registered on it."
     elif watched:
@@ -118,9 +118,11 @@ def _gradient_finding(engine: Engine, file: str | None, line: int | None) -> Fin
     )
 
 
-def _first_bad_gradient(engine: Engine, leaves: list[Tensor]) -> tuple[Tensor, str]:
+def _first_bad_gradient(engine: Engine, leaves: list[Tensor]) -> tuple[Tensor | None, str]:
     """A leaf whose gradient is not finite, and the words for that."""
-    leaf = next(leaf for leaf in leaves if not all_finite(gradients_of([leaf])))
+    leaf = next((leaf for leaf in leaves if not all_finite(gradients_of([leaf]))), None)
+    if leaf is None:  # The script has cleared them.
+        return None, "A gradient held a NaN or Inf"
     trees = engine.recorder.trees.values()
     names = (name for tree in trees for name, parameter in tree.named_parameters() if parameter is leaf)
     return leaf, f"The gradient of {next(names, f'a tensor of shape {list(leaf.shape)}')} holds a NaN or Inf"

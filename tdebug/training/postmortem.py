@@ -1,12 +1,14 @@
 """Explains an exception that nothing caught."""
 
-from tdebug.diagnosis import explain_failure
+from tdebug.diagnosis import explain_failure, met_freed_graph
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Engine
 from tdebug.engine.failure import note_failure, refine_failure
 from tdebug.engine.replay.rerun import repeat
 from tdebug.protocol.options import Refusal
 from tdebug.tensors.internals import Quiet
+
+REPEAT_LIMIT = 4
 
 
 def post_mortem(engine: Engine, error: BaseException) -> StopPoint:
@@ -16,7 +18,9 @@ def post_mortem(engine: Engine, error: BaseException) -> StopPoint:
     assert failure is not None
     with Quiet():
         snapshot = next((each for each in engine.snapshots.watched() if each.call.id == failure.call), None)
-        if snapshot and not failure.cause:
+        if met_freed_graph(failure):
+            _record_this_step(engine)
+        elif snapshot and not failure.cause:
             try:
                 again = repeat(engine, snapshot, recording.latest_pass() if failure.node else None)
                 stop.event = refine_failure(recording, again.call, again.failed_node) or stop.event
@@ -24,3 +28,15 @@ def post_mortem(engine: Engine, error: BaseException) -> StopPoint:
                 snapshot.call.note(f"it could not be called again: {refusal}")
         stop.finding = explain_failure(recording)
     return stop
+
+
+def _record_this_step(engine: Engine) -> None:
+    """Its first roots, one of which may keep the state that it carries over in an attribute."""
+    roots = [
+        each for each in engine.snapshots.watched() if each.call.step == engine.loop.step and each.call.grad_enabled
+    ]
+    for snapshot in roots[:REPEAT_LIMIT]:
+        try:
+            repeat(engine, snapshot, None)
+        except Refusal as refusal:
+            snapshot.call.note(f"it could not be called again: {refusal}")

@@ -33,7 +33,7 @@ class Readings(Observer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._values: list[Value] = []
-        self._records: list[Callable[[], None]] = []
+        self._records: list[Callable[[], object]] = []
         self._checks: list[Callable[[], Finding | None]] = []
         self._on_device = False
         self._last_read = time.monotonic()
@@ -41,8 +41,8 @@ class Readings(Observer):
         self._norm: tuple[Pass, GradientNorm] | None = None
         self.waited = 0.0  # Seconds, in all.
 
-    def record(self, values: Sequence[Value], callback: Callable[[], None]) -> None:
-        """For a figure that is only shown."""
+    def record(self, values: Sequence[Value], callback: Callable[[], object]) -> None:
+        """For a figure that need not be known at once."""
         self._add(values)
         self._records.append(callback)
 
@@ -134,7 +134,7 @@ class Readings(Observer):
 
             self.collect(_ends(values), arrived)
 
-    def _take(self) -> tuple[list[Value], list[Callable[[], None]]]:
+    def _take(self) -> tuple[list[Value], list[Callable[[], object]]]:
         taken = list(dict.fromkeys(self._values)), self._records
         self._values, self._records, self._on_device, self._last_read = [], [], False, time.monotonic()
         return taken

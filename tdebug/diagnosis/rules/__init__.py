@@ -1,7 +1,20 @@
 """Every rule, in order of precedence: of two findings that are equally severe, the earlier kind comes first."""
 
 from tdebug.diagnosis.rules.exceptions import exception
-from tdebug.diagnosis.rules.loop import divergence, nonfinite_update
+from tdebug.diagnosis.rules.loop import (
+    clipped_while_scaled,
+    divergence,
+    erased_gradient,
+    evaluating_in_train,
+    graph_kept,
+    lr_collapsed,
+    nonfinite_update,
+    not_optimized,
+    repeated_randomness,
+    stale_gradient,
+    training_in_eval,
+    update_lost,
+)
 from tdebug.diagnosis.rules.model import (
     batch_mixing,
     dead_units,
@@ -40,6 +53,16 @@ RULES = (
 )
 # A cause comes before all that it can explain.
 LOOP_RULES = (
+    stale_gradient.RULE,
+    erased_gradient.RULE,
+    not_optimized.RULE,
+    clipped_while_scaled.RULE,
+    lr_collapsed.RULE,
+    update_lost.RULE,
+    training_in_eval.RULE,
+    evaluating_in_train.RULE,
+    repeated_randomness.RULE,
+    graph_kept.RULE,
     divergence.RULE,
     nonfinite_update.RULE,
 )

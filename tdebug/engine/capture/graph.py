@@ -25,6 +25,12 @@ class TracedNode(Node, kw_only=True, gc=False):
     height: int = 0  # The length of the longest chain of nodes behind it.
 
 
+def traced_node(function: Any) -> Node | None:
+    """The record of one of torch's nodes, from whichever recording saw it last."""
+    node: Node | None = function.metadata.get(_KEY)
+    return node
+
+
 class GraphTracer:
     """Every method needs `unobserved` or `Quiet`. A "function" is one of torch's own nodes."""
 

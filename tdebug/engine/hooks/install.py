@@ -36,7 +36,7 @@ class Hooks:
         undo(register_optimizer_step_post_hook(self._optimizer.after).remove)
         if self._engine.settings.script:
             self.loaders.install(self._installed)
-            SetupHooks(self._engine).install(self._installed)
+            SetupHooks(self._engine, self._installed).install()
         export = torch.export.export
 
         @wraps(export)

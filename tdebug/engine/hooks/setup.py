@@ -1,42 +1,71 @@
-"""Wraps the calls with which a script sets up its loop, so that findings can name their lines."""
+"""Wraps the calls with which a script sets up its loop, so that observers can tell the line and the order of each."""
 
+import random
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from types import ModuleType
 from typing import Any
 
+import numpy
 import torch
+from torch import nn
+from torch.utils.data import DataLoader
 
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
+from tdebug.engine.state import SUSPENDED
 from tdebug.tensors import internals
+
+Event = Callable[[Observer, list[Any]], None]  # It is given the call's arguments, and after the call its result too.
 
 
 class SetupHooks:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, undo: ExitStack) -> None:
+        self._engine, self._undo = engine, undo
 
-    def install(self, undo: ExitStack) -> None:
-        self._follow(undo, torch.optim.Optimizer, "add_param_group", lambda to, _, args: to.optimizer_built(args[0]))
+    def install(self) -> None:
+        follow = self._follow
+        follow(torch.optim.Optimizer, "add_param_group", after=lambda to, given: to.optimizer_built(given[0]))
+        follow(*internals.SCHEDULER_STEP, before=lambda to, given: to.scheduler_stepped(given[0].o))
+        follow(*internals.PLATEAU_STEP, before=lambda to, given: to.scheduler_stepped(given[0]))
+        follow(nn.Module, "load_state_dict", after=lambda to, given: to.weights_loaded(given[0], given[1]))
+        follow(nn.Module, "eval", after=lambda to, given: to.eval_called(given[0]))
+        follow(DataLoader, "__init__", after=lambda to, given: to.loader_built(given[0]))
+        follow(
+            DataLoader,
+            "__iter__",
+            before=lambda to, given: to.loader_starting(given[0]),
+            after=lambda to, given: to.loader_started(given[-1]),
+        )
+        follow(*internals.TORCH_SEEDING, after=lambda to, given: to.seeding("torch", given[0]))
+        follow(numpy.random, "seed", before=lambda to, given: to.seeding("numpy", next(iter(given), None)))
+        follow(random, "seed", before=lambda to, given: to.seeding("python", next(iter(given), None)))
 
-    def _follow(
-        self, undo: ExitStack, owner: Any, name: str, event: Callable[[Observer, Any, tuple[Any, ...]], None]
-    ) -> None:
-        """After each call, `event` is given each observer, with the result and the arguments."""
-        engine, original = self._engine, getattr(owner, name)
+    def _follow(self, owner: Any, name: str, before: Event | None = None, after: Event | None = None) -> None:
+        original = getattr(owner, name)
 
         @wraps(original)
         def followed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            self._tell(before, [*args, *kwargs.values()])
             result = original(*args, **kwargs)
-            if not torch.compiler.is_compiling() and engine.mode is not None:
-                with engine.guarded():
-                    engine.tell(lambda observer: event(observer, result, (*args, *kwargs.values())))
+            self._tell(after, [*args, *kwargs.values(), result])
             return result
 
         def restore() -> None:
             if getattr(owner, name) is followed:  # Or else somebody has wrapped it in turn.
                 setattr(owner, name, original)
 
+        if isinstance(owner, ModuleType):  # So that it can be pickled, as a `worker_init_fn` is.
+            followed.__module__, followed.__qualname__ = owner.__name__, name
         internals.never_compile(followed)
         setattr(owner, name, followed)
-        undo.callback(restore)
+        self._undo.callback(restore)
+
+    def _tell(self, event: Event | None, given: list[Any]) -> None:
+        engine = self._engine
+        if event and engine.mode is not None and engine.threads.state.capture is not SUSPENDED:
+            with engine.guarded():
+                engine.tell(lambda observer: event(observer, given))

@@ -1,36 +1,57 @@
 """What the observers of the loop share: the optimizers, the names of parameters, and a way to read figures."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tdebug.diagnosis.loop_rule import Line
+from tdebug.diagnosis.loop_rule import Line, Parameters
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import ModuleInfo
+from tdebug.recording.log import ModuleInfo, Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
-from tdebug.tensors.frames import is_user_file, user_frame
 from tdebug.tensors.layout import layout_of
+from tdebug.tensors.statistics import norms_by_device
 from tdebug.training.findings import LiveFindings
+from tdebug.training.loop.accesses import Access, GradientAccesses
+from tdebug.training.loop.lines import script_line
 from tdebug.training.readings import Readings
 
+Stamp = tuple[int, int]  # A gradient's id and version.
+# The costly observers look at the first updates, and then at a few in every period.
+FIRST_UPDATES = 32
+WINDOW, PERIOD = 8, 128
+_SELF_INITIALISING = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
-def script_line(frame: FrameType | None = None) -> Line:
-    """The innermost line that the user can edit. Inside a trainer library, that is the call which started it."""
-    start = frame = frame or internals.current_frame(1)
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    frame = frame or user_frame(start)
-    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else Line()
+
+def stamp_of(parameter: Tensor) -> Stamp | None:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), internals.version(gradient))
+
+
+def norm_of(gradient: Tensor | None) -> Tensor:
+    norms = norms_by_device([] if gradient is None else [gradient])
+    return norms[0] if norms else torch.zeros((), device="cpu")
+
+
+def were_handed_over(owned: Iterable[tuple[nn.Module, Tensor]]) -> bool:
+    """Torch's layers fill their weights in place, so those that were never written to came from elsewhere."""
+    weights = [parameter for module, parameter in owned if isinstance(module, _SELF_INITIALISING)]
+    return bool(weights) and not any(map(internals.version, weights))
+
+
+def owned_parameters(root: nn.Module) -> list[tuple[nn.Module, Tensor]]:
+    return [(module, parameter) for module in root.modules() for parameter in module.parameters(recurse=False)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -43,41 +64,109 @@ class OptimizerRecord:
     built: Line
     line: Line = Line()  # Of its latest step.
     updates: int = 0  # Those that have ended.
+    # The rest are kept only while the context is examining.
+    reached: set[int] = field(default_factory=set)  # The ids of its parameters that the latest pass gave gradients to.
+    ever_reached: set[int] = field(default_factory=set)
+    passes: int = 0  # Those that have reached it since its latest update.
+    passes_applied: int = 0  # And before that update.
 
 
 class LoopContext(Observer):
     """It must come before the observers that use it."""
 
     def __init__(self, engine: Engine, readings: Readings, findings: LiveFindings) -> None:
-        self.engine, self._readings, self.findings = engine, readings, findings
+        self.engine, self.readings, self.findings = engine, readings, findings
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, OptimizerRecord] = weakref.WeakKeyDictionary()
-        self.updates = 0  # Of all optimizers.
+        self.updates = self.passes = 0  # Of all optimizers.
+        self.examining = True
+        self.backward_line = Line()
+        self.loaded: set[int] = set()  # The ids of the parameters that `load_state_dict` has filled.
+        self.accesses = GradientAccesses()
+        self.accessed: list[Access] | None = None  # Since the latest pass, if an observer started `accesses`.
+        # The script's own may be gone by its end, when some faults become certain.
+        self._recent: deque[OptimizerRecord] = deque(maxlen=16)
+        self._examine_until = FIRST_UPDATES
+        self._stamps: dict[OptimizerRecord, list[Stamp | None]] = {}
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
         if (record := self.optimizers.get(optimizer)) is None:
             record = self.optimizers[optimizer] = OptimizerRecord(type(optimizer).__name__, script_line())
+            self._recent.append(record)
         return record
+
+    def keep_examining(self) -> None:
+        self._examine_until = max(self._examine_until, self.updates + 2 * WINDOW)
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         self.record_of(optimizer)
+        if len(self.optimizers) <= WINDOW:
+            self.keep_examining()
+
+    def weights_loaded(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        self.loaded.update(id(parameter) for name, parameter in internals.named_parameters(module) if name in state)
+
+    def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
+        self._collect_accesses()
+        self.passes, self.backward_line = self.passes + 1, script_line()
+        self.examining = self.updates < self._examine_until or self.updates % PERIOD < WINDOW
+        pairs = self.optimizers.items() if self.examining else ()
+        self._stamps = {record: list(map(stamp_of, parameters_of(optimizer))) for optimizer, record in pairs}
+        return ()
+
+    def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
+        self.accessed = None
+        for optimizer, record in self.optimizers.items() if self._stamps else ():
+            pairs = zip(parameters_of(optimizer), self._stamps.get(record, ()))
+            record.reached = {id(parameter) for parameter, before in pairs if stamp_of(parameter) != before}
+            record.ever_reached |= record.reached
+            record.passes += bool(record.reached)
+        return ()
 
     def optimizer_began(self, optimizer: Optimizer, frame: FrameType | None) -> Iterable[Finding]:
+        self._collect_accesses()
         self.record_of(optimizer).line = script_line(frame)
         return ()
 
     def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:
-        self.record_of(optimizer).updates += 1
+        record = self.record_of(optimizer)
+        record.updates, record.passes_applied, record.passes = record.updates + 1, record.passes, 0
         self.updates += 1
         return ()
 
-    def describe(self, parameters: Iterable[Tensor]) -> list[tuple[str, ModuleInfo | None]]:
-        """The name of each, and its module. It is slow, so call it only for a finding."""
+    def script_ended(self) -> Iterable[Finding]:
+        self.accesses.stop()
+        self.readings.read()
+        return ()
+
+    def released(self) -> None:
+        self.accesses.stop()
+
+    def _collect_accesses(self) -> None:
+        if (accesses := self.accesses.stop()) is not None:
+            self.accessed = [*(self.accessed or ()), *accesses]
+
+    def describe(self, parameters: Sequence[Tensor]) -> Parameters:
+        """It is slow, so call it only for a finding."""
         known: dict[int, tuple[str, ModuleInfo | None]] = {}
-        for tree in self.engine.modules.trees():
+        trees = [tree for tree in self.engine.modules.trees() if tree.parameters]
+        for tree in sorted(trees, key=lambda tree: len(tree.infos)):
             infos = {info.path: info for info in tree.infos}
             for name, parameter in tree.named_parameters():
-                known[id(parameter)] = name, infos.get(name.rpartition(".")[0])
-        return [known.get(id(each)) or (f"a tensor of shape {list(each.shape)}", None) for each in parameters]
+                known[id(parameter)] = (
+                    name if len(trees) == 1 else f"{tree.name}/{name}",
+                    infos.get(name.rpartition(".")[0]),
+                )
+        found = [known.get(id(each)) or (f"a tensor of shape {list(each.shape)}", None) for each in parameters]
+        return Parameters([name for name, _ in found], found[0][1], sum(each.numel() for each in parameters))
+
+    def attempt(self, work: Callable[[], object]) -> None:
+        """For work on a device that nothing waits for. It is left undone if the device is full or has failed."""
+        with suppress(Refusal), devices.errors_as_refusals():
+            work()
+
+    def afterwards(self, callback: Callable[[], object]) -> None:
+        """Call it once every figure that was asked for so far has arrived."""
+        self.readings.record([], callback)
 
     def read(self, measure: Callable[[], Sequence[Tensor]], callback: Callable[[list[float]], None]) -> None:
         """`measure` gives scalars. They reach `callback` with the step's one wait, or never if a device is full."""
@@ -96,4 +185,4 @@ class LoopContext(Observer):
                 if len(numbers) == len(order):
                     callback([number for _, number in sorted(zip(order, numbers))])
 
-            self._readings.record(values, arrived)
+            self.readings.record(values, arrived)

@@ -2,9 +2,33 @@
 
 from tdebug.engine.observer import Observer
 from tdebug.training.loop.context import LoopContext
+from tdebug.training.loop.coverage import CoverageObserver
+from tdebug.training.loop.erased import ErasedObserver
+from tdebug.training.loop.graphs import GraphObserver
+from tdebug.training.loop.modes import EvaluationModeObserver, Models, TrainingModeObserver
+from tdebug.training.loop.randomness import LoaderObserver, SeedObserver
+from tdebug.training.loop.rates import RateObserver, RoundingObserver
+from tdebug.training.loop.scaling import ScalingObserver
+from tdebug.training.loop.stale import HandWrittenObserver, StaleObserver
 from tdebug.training.loop.updates import UpdateObserver
 from tdebug.training.monitor import NonfiniteMonitor
 
 
 def loop_observers(context: LoopContext, monitor: NonfiniteMonitor) -> list[Observer]:
-    return [context, UpdateObserver(context, monitor.gradients_were_finite)]
+    models = Models(context)
+    return [
+        context,
+        StaleObserver(context),
+        HandWrittenObserver(context),
+        ErasedObserver(context),
+        CoverageObserver(context),
+        TrainingModeObserver(context, models),
+        EvaluationModeObserver(context, models),
+        RateObserver(context),
+        RoundingObserver(context),
+        ScalingObserver(context),
+        GraphObserver(context),
+        LoaderObserver(context),
+        SeedObserver(context),
+        UpdateObserver(context, monitor.gradients_were_finite),
+    ]

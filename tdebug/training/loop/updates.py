@@ -58,15 +58,15 @@ class UpdateObserver(Observer):
     def _evidence(self, optimizer: Optimizer, record: OptimizerRecord) -> nonfinite_update.BadUpdate:
         bad = [(each, group) for group in optimizer.param_groups for each in group["params"] if not all_finite([each])]
         parameter, group = bad[0]
-        name, module = self._context.describe([parameter])[0]
+        described = self._context.describe([parameter])
         parts, state = dense_parts([parameter]), optimizer.state.get(parameter, {})
         return nonfinite_update.BadUpdate(
             optimizer=record.name,
             line=record.line,
             built=record.built,
             settings=group,
-            parameter=name,
-            module=module,
+            parameter=described.names[0],
+            module=described.module,
             dtype=parameter.dtype,
             bad=sum(stats.nan + stats.inf for stats in map(summarize, parts)),
             size=sum(part.numel() for part in parts),

@@ -2,7 +2,7 @@
 
 import re
 
-from tdebug.diagnosis.analysis.lineage import sources
+from tdebug.diagnosis.analysis.lineage import input_name, sources
 from tdebug.diagnosis.analysis.op_table import ELEMENTWISE, MOVES
 from tdebug.diagnosis.analysis.ops import is_op, operands, writes_in_place
 from tdebug.diagnosis.messages import op_name, origin, place, shape
@@ -37,8 +37,41 @@ def explain_no_graph(recording: Recording, failure: Failure) -> Explanation | No
     return None
 
 
+def met_freed_graph(failure: Failure) -> bool:
+    return _FREED in failure.message
+
+
+def explain_carried_state(recording: Recording, failure: Failure) -> Explanation | None:
+    """Finds the call through which this step's graph leads into one that backward has already been through."""
+    latest = recording.latest_pass()
+    if not met_freed_graph(failure) or latest is None:
+        return None
+    originals = {call.repeat: call.id for call in recording.calls.values() if call.repeat is not None}
+    # A watched root's own arguments come before the ops of its repeat, and a recorded module's after its ops.
+    for call in recording.calls.values():
+        if (
+            call.step != latest.step
+            or not (call.kind == "op" or call.opaque)
+            or not any(v.edge for v in call.outputs())
+        ):
+            continue
+        original = originals.get([*recording.stack(call)][-1].id)
+        for value in call.inputs():
+            node = node_of(recording, value)
+            if node and not node.leaf and (node.step < call.step or (node.opaque and node.call in (None, original))):
+                name = input_name(recording, value, call)
+                what = f"its input {name}, {shape(value)}," if name else f"a tensor {shape(value)}"
+                message = (
+                    f"{op_name(call)} reads {what} that is carried over from before the previous backward(), with "
+                    "its graph. So this backward runs into that graph, whose saved tensors have been freed."
+                )
+                hint = "Call .detach() on the state where it is carried over, or compute it again in each step."
+                return Explanation(message, hint, blame=call)
+    return None
+
+
 def explain_backward(recording: Recording, failure: Failure, saver: Call) -> Explanation | None:
-    if _FREED in failure.message:
+    if met_freed_graph(failure):
         message = f"Backward reached {place(saver)}, whose saved tensors an earlier backward has freed."
         return Explanation(message, "Detach what is carried between steps, such as a hidden state, or sum the losses.")
     stated = _OVERWRITTEN.search(failure.message)

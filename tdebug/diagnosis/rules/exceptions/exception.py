@@ -68,6 +68,8 @@ def _explain(recording: Recording, failure: Failure, call: Call | None) -> Expla
         return device.explain_failed_device(recording, failure, call)
     if failure.cause == "out_of_memory":
         return memory.explain_out_of_memory(recording, failure, call)
+    if found := autograd.explain_carried_state(recording, failure):
+        return found
     if failure.node:
         return autograd.explain_backward(recording, failure, call) if call else None
     if found := autograd.explain_no_graph(recording, failure):

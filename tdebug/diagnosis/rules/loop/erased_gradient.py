@@ -1,0 +1,50 @@
+"""erased-gradient: the result of a backward pass is cleared before anything has used it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tdebug.diagnosis.loop_rule import Line, LoopRule
+from tdebug.diagnosis.messages import count
+from tdebug.protocol.views import Finding, Severity
+
+RULE = LoopRule("erased-gradient", updates=4)
+UPDATES = 3  # In a row.
+PASSES_WITHOUT_UPDATE = 32  # More than a script would make to warm a device up.
+
+
+class Loss(Enum):
+    """How much of an update's gradient is lost."""
+
+    SOME = auto()
+    ALL = auto()
+    NO_UPDATE = auto()
+
+
+@dataclass
+class ErasedGradients:
+    loss: Loss
+    optimizer: str
+    backward: Line
+    cleared: Line | None
+    erased: int  # Passes, since the optimizer's previous step.
+    passes: int
+    same_forward: bool = False  # The next pass went through the same forward.
+
+
+def judge(erased: ErasedGradients) -> Finding:
+    where = f"at {erased.cleared}" if erased.cleared else "again"
+    start = f"The gradients from the backward() at {erased.backward} are cleared {where}"
+    details = [f"{erased.erased:,} of {erased.passes:,} backward passes were erased, in each of {UPDATES} updates."]
+    if erased.loss is Loss.ALL:
+        message = f"{start}, before {erased.optimizer} steps. It has no gradient to apply, so nothing is learned."
+        hint = "The order is zero_grad(), backward(), step()."
+    elif erased.loss is Loss.SOME:
+        message = f"{start}, before {erased.optimizer} has used them. Its update gets only the passes after that."
+        hint = "To accumulate gradients, call zero_grad() once for each step(), not once for each backward()."
+    else:
+        message = f"{start}, and {erased.optimizer} never steps in between, so nothing is learned."
+        hint = "Call optimizer.step() after backward()."
+        details = [f"{count(erased.erased, 'gradient')} in a row went unused."]
+    # A second pass through one forward may be there for its hooks, as in Grad-CAM.
+    severity: Severity = "note" if erased.same_forward and erased.loss is Loss.SOME else "warning"
+    return RULE.finding(severity, erased.cleared or erased.backward, None, message, hint, details)

@@ -1,0 +1,255 @@
+"""Compares the mode in which each model is called with what its result is used for."""
+
+import inspect
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.optim import Optimizer
+
+from tdebug.diagnosis.loop_rule import Line, ModeLayers
+from tdebug.diagnosis.rules.loop import evaluating_in_train, training_in_eval
+from tdebug.diagnosis.rules.loop.evaluating_in_train import CallsInTrain
+from tdebug.engine.capture.module_tree import ModuleTree
+from tdebug.engine.engine import WATCHED_STEP_LIMIT
+from tdebug.engine.observer import Observer
+from tdebug.engine.state import ActiveCall
+from tdebug.protocol.views import Finding
+from tdebug.recording.gradients import was_backpropagated
+from tdebug.recording.log import Call, ModuleInfo, Pass, Recording
+from tdebug.recording.structure import tensors_in
+from tdebug.tensors import devices
+from tdebug.tensors.frames import is_torch_file
+from tdebug.tensors.layout import is_ordinary
+from tdebug.training.loop.context import LoopContext, owned_parameters, parameters_of, were_handed_over
+from tdebug.training.loop.lines import script_line
+
+LOOKS = 3  # How often the results of one line's calls are followed.
+CALL_LIMIT = 128  # In one look.
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
+def mode_layers(root: nn.Module, training: bool) -> ModeLayers:
+    """The layers that are in this mode, and to which it matters."""
+    layers = ModeLayers()
+    for path, module in root.named_modules():
+        settings, name = vars(module), path or type(module).__name__
+        if settings.get("training") != training:
+            continue
+        if isinstance(module, (*_DROPOUTS, nn.MultiheadAttention, nn.RNNBase)):
+            if settings.get("p", settings.get("dropout")) and settings.get("num_layers") != 1:
+                layers.dropouts.append(name)
+        elif settings.get("track_running_stats"):
+            layers.norms.append(name)
+        elif _reads_mode(module):
+            layers.others.append(name)
+    return layers
+
+
+def _reads_mode(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)
+    return code is not None and "training" in code.co_names and not is_torch_file(code.co_filename)
+
+
+@dataclass
+class _Model:
+    """A module that the script calls itself."""
+
+    info: ModuleInfo
+    module: "weakref.ref[nn.Module]"
+    depends_on_mode: bool
+    from_scratch: bool  # Its weights were not loaded.
+    in_eval: bool = False
+    switched: Line | None = None
+    first_in_eval: tuple[Call, Line] | None = None  # Until it is known what that call was for.
+    evaluation: Line | None = None
+    training_line: Line | None = None  # Of a call in eval mode with gradients, since its last update.
+    called_in_train: bool = False  # The same in training mode.
+    trained_in_train: bool = False
+    streak: int = 0
+    batch: object = None  # Stands for the inputs of its latest call with gradients.
+
+
+class Models:
+    """One record for each module that is called from outside any other, in a model that has parameters."""
+
+    def __init__(self, context: LoopContext) -> None:
+        self._engine, self._loaded = context.engine, context.loaded
+        self.by_tree: weakref.WeakKeyDictionary[ModuleTree, dict[str, _Model]] = weakref.WeakKeyDictionary()
+        self._latest: tuple[int, _Model | None] = -1, None
+
+    def of(self, call: Call) -> _Model | None:
+        """None if its mode makes no difference."""
+        if self._latest[0] != call.id:
+            self._latest = call.id, self._find(call)
+        return self._latest[1]
+
+    def _find(self, call: Call) -> _Model | None:
+        module = self._engine.recorder.callable_of(call)
+        tree = self._engine.modules.tree_of(module, None)
+        if not tree.parameters or call.module is None:
+            return None
+        models = self.by_tree.setdefault(tree, {})
+        if (model := models.get(call.name)) is None:
+            matters = bool(mode_layers(module, True) or mode_layers(module, False))
+            owned = owned_parameters(module) if matters else []
+            loaded = were_handed_over(owned) or any(id(each) in self._loaded for _, each in owned)
+            model = models[call.name] = _Model(call.module, weakref.ref(module), matters, not loaded)
+        return model if model.depends_on_mode else None
+
+
+class TrainingModeObserver(Observer):
+    def __init__(self, context: LoopContext, models: Models) -> None:
+        self._context, self._models = context, models
+        self._latest_switch: tuple[weakref.ref[nn.Module], Line] | None = None
+
+    def _all(self) -> list[tuple[ModuleTree, _Model]]:
+        return [(tree, model) for tree, models in self._models.by_tree.items() for model in models.values()]
+
+    def eval_called(self, module: nn.Module) -> None:
+        self._latest_switch = weakref.ref(module), script_line()
+        for tree, model in self._all():
+            if module is tree.root() or module is model.module():
+                model.in_eval, model.switched = False, self._latest_switch[1]
+
+    def root_returned(self, call: Call) -> Iterable[Finding]:
+        if (model := self._models.of(call)) is None:
+            return ()
+        if call.training:
+            model.in_eval, model.switched = False, None
+            model.called_in_train |= call.grad_enabled
+            return ()
+        if not model.in_eval:
+            if self._latest_switch and self._latest_switch[0]() is model.module():
+                model.switched = self._latest_switch[1]
+            model.in_eval, model.first_in_eval, model.evaluation = True, (call, script_line()), None
+        if call.grad_enabled and model.streak < training_in_eval.UPDATES:
+            model.training_line = script_line()
+        return ()
+
+    def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
+        for _, model in self._all():
+            if model.first_in_eval:
+                (call, line), model.first_in_eval = model.first_in_eval, None
+                recording = self._context.engine.recording
+                trained = recording.get(call.id) and was_backpropagated(recording, call.outputs())
+                model.evaluation = None if trained else line
+        return ()
+
+    def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:
+        for tree, model in self._all():
+            module = model.module()
+            if module is None or not (model.training_line or model.called_in_train):
+                continue
+            if model.training_line or model.streak or not model.trained_in_train:
+                updated = {id(each) for each in parameters_of(optimizer) if each.grad is not None}
+                if updated.isdisjoint(map(id, module.parameters())):
+                    continue
+            line, model.training_line = None if model.called_in_train else model.training_line, None
+            model.trained_in_train |= model.called_in_train
+            model.called_in_train, model.streak = False, model.streak + 1 if line else 0
+            if line and model.streak == training_in_eval.UPDATES:
+                self._judge(tree, model, module, line)
+        return ()
+
+    def _judge(self, tree: ModuleTree, model: _Model, module: nn.Module, line: Line) -> None:
+        layers, root, step = mode_layers(module, False), tree.root(), self._context.engine.loop.step
+        if not layers or mode_layers(module, True):  # The script has chosen a mode for each layer.
+            return
+        whole = root is not None and not root.training
+        seen = training_in_eval.TrainingInEval(
+            model.info,
+            line,
+            layers,
+            model.switched,
+            model.evaluation,
+            whole,
+            model.trained_in_train,
+            model.from_scratch,
+        )
+        self._context.findings.report(training_in_eval.judge(seen), step, (model.info.root, model.info.path))
+
+
+@dataclass
+class _Look:
+    """Calls whose results are being followed through one recording."""
+
+    recording: Recording
+    step: int
+    lines: dict[tuple[int, Line, bool], CallsInTrain] = field(default_factory=dict)
+
+
+class EvaluationModeObserver(Observer):
+    def __init__(self, context: LoopContext, models: Models) -> None:
+        self._context, self._models = context, models
+        self._look: _Look | None = None
+        self._looks: dict[tuple[int, Line, bool], int] = {}  # By module, line, and whether gradients were on.
+        self._calls_to_trace = 0
+
+    def root_returned(self, call: Call) -> Iterable[Finding]:
+        engine = self._context.engine
+        self.step_began()
+        if call.training and (model := self._models.of(call)):
+            self._consider(call, model)
+        if self._calls_to_trace and not call.grad_enabled:
+            self._calls_to_trace -= 1
+            engine.trace_until_next_root()
+        return ()
+
+    def _consider(self, call: Call, model: _Model) -> None:
+        engine, module = self._context.engine, model.module()
+        key = id(model.info), script_line(), call.grad_enabled
+        seen = self._look.lines.get(key) if self._look else None
+        if seen is None and module is not None and self._looks.get(key, 0) < LOOKS:
+            self._looks[key] = self._looks.get(key, 0) + 1
+            layers = mode_layers(module, True)
+            if layers.others and (layers.dropouts or not self._drew_numbers(call)):
+                layers.others = []
+            if layers:
+                self._look = self._look or _Look(engine.recording, engine.loop.step)
+                seen = self._look.lines[key] = CallsInTrain(key[1], layers)
+                seen.on_training_batch = not call.grad_enabled and model.batch == _batch(engine.returning)
+                if not call.grad_enabled:
+                    self._calls_to_trace = CALL_LIMIT
+        if seen and len(seen.calls) < CALL_LIMIT:
+            seen.calls.append(call)
+        if call.grad_enabled:
+            model.batch = _batch(engine.returning)
+
+    def _drew_numbers(self, call: Call) -> bool:
+        snapshot = next((each for each in self._context.engine.snapshots if each.call is call), None)
+        return snapshot is not None and snapshot.rng.digests() != devices.RngState().digests()
+
+    def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
+        self._calls_to_trace = 0
+        return ()
+
+    def step_began(self) -> None:
+        engine, look = self._context.engine, self._look
+        if look and (look.recording is not engine.recording or engine.loop.step - look.step >= WATCHED_STEP_LIMIT):
+            self._judge(look)
+
+    def script_ended(self) -> Iterable[Finding]:
+        if self._look:
+            self._judge(self._look)
+        return ()
+
+    def _judge(self, look: _Look) -> None:
+        self._look = None
+        for (_, _, had_gradients), seen in look.lines.items():
+            first = seen.calls[0]
+            if had_gradients:
+                # Such a call is an evaluation only if its line never trains, and `autograd.grad` leaves no sign.
+                trains = any(was_backpropagated(look.recording, call.outputs()) for call in seen.calls)
+                if trains:
+                    self._looks[id(first.module), seen.line, True] = LOOKS
+                if trains or not self._context.passes or self._looks[id(first.module), seen.line, True] < 2:
+                    continue
+            self._context.findings.report(evaluating_in_train.judge(look.recording, seen), first.step)
+
+
+def _batch(active: ActiveCall | None) -> object:
+    """Equal for two calls that are given the same memory. It keeps none of it alive."""
+    tensors = filter(is_ordinary, tensors_in((active.args, active.kwargs))) if active else ()
+    return [(weakref.ref(each.untyped_storage()), each.storage_offset(), each.shape) for each in tensors]
