@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tdebug.engine.capture.backward import BackwardTracer, Gradients
+from tdebug.engine.capture.graph import TracedNode
 from tdebug.engine.capture.module_tree import ModuleRegistry, ModuleTree
 from tdebug.engine.capture.recorder import Recorder
 from tdebug.engine.capture.snapshot import Snapshots
@@ -20,7 +21,7 @@ from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.observer import Observer
 from tdebug.engine.state import RECORD, SUSPENDED, ActiveCall, LoopPhase, Threads, ThreadState, TrainingLoop, Visitor
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import Call, Event, Node, Recording
+from tdebug.recording.log import Call, Event, Recording
 from tdebug.tensors import devices, internals
 
 WATCHED_CALL_LIMIT = 4096
@@ -76,6 +77,7 @@ class Engine:
         self.last_update = 0  # The calls before this one ran before the optimizer's latest step.
         self._paused_seconds = 0.0
         self._since = internals.next_sequence_number()
+        self._notify_start: Callable[[Any], None] | None = None
         self._start_recording(0, watching=not settings.record)
 
     @property
@@ -185,6 +187,7 @@ class Engine:
         for observer in self.observers:
             observer.released()
         self.observers.clear()
+        self._notify_start = None
         self.threads, self.loop = Threads(), TrainingLoop(self.loop.step)
         self.modules = ModuleRegistry(self._forget_tree)
         self._start_recording(0, watching=True)
@@ -235,37 +238,63 @@ class Engine:
         self.update_mode()
         try:
             yield
+        except BaseException:
+            with self.guarded():
+                tracer.fail()
+            raise
         finally:
+            tracer.started = None
             self.loop.backward_ended()
             if self.extra_run is None:
                 self._since = internals.next_sequence_number()
 
-    def _hook_node(self, function: Any, node: Node) -> tuple[Any, ...]:
-        before, after = MethodType(self._before_node, node), MethodType(self._after_node, node)
-        return function.register_prehook(before), function.register_hook(after)
+    def _hook_node(self, function: Any, node: TracedNode) -> tuple[Any, ...]:
+        """A pre-hook is costly, so torch's own nodes get one only when the program may stop at them."""
+        after = function.register_hook(MethodType(self._after_node, node))
+        if not internals.is_builtin_node(function):
+            return after, self._announce(function, node)
+        self._notify_start = self._notify_start or internals.start_notifier(self._node_starts)
+        self._notify_start(function)
+        return (after,)
 
-    def _before_node(self, node: Node, gradients: Gradients) -> Gradients | None:
+    def _announce(self, function: Any, node: TracedNode) -> Any:
+        node.announced = True
+        return function.register_prehook(MethodType(self._before_node, node))
+
+    def announce(self, function: Any) -> None:
+        """Give one of torch's nodes its pre-hook. That runs after every tensor hook, even one that is running now."""
+        if (node := self.recorder.graph.known(function)) and not node.announced:
+            self._announce(function, node)
+
+    def _node_starts(self, gradient: torch.Tensor | None) -> None:
+        tracer = self.loop.backward
+        if tracer is not None:
+            tracer.started = internals.running_node(), gradient
+            if self.controller.may_stop:
+                with self.guarded():
+                    self.announce(internals.running_node())
+
+    def _before_node(self, node: TracedNode, gradients: Gradients) -> Gradients | None:
         tracer = self.loop.backward
         if tracer is None or tracer.recording.nodes.get(node.id) is not node:
             return None
         try:
             with self.lock:
-                return tracer.before(node, gradients)
+                return tracer.before(node, gradients, self.judge)
         except Exception as error:  # noqa: BLE001 - our own fault must not end the user's run.
             self.report(error)
             return None
 
-    def _after_node(self, node: Node, sent: Gradients, _: Gradients) -> Gradients | None:
+    def _after_node(self, node: TracedNode, sent: Gradients, arrived: Gradients) -> Gradients | None:
         tracer = self.loop.backward
-        if (
-            tracer is None
-            or tracer.backward_pass.id not in node.flows
-            or tracer.recording.nodes.get(node.id) is not node
-        ):
+        if tracer is None:
+            return None
+        tracer.started = None
+        if tracer.recording.nodes.get(node.id) is not node:
             return None
         try:
             with self.lock:
-                return tracer.after(node, sent)
+                return tracer.after(node, sent, arrived, self.judge if self.controller.may_stop else None)
         except Exception as error:  # noqa: BLE001 - as above.
             self.report(error)
             return None
@@ -275,8 +304,13 @@ class Engine:
     def emit(self, event: Event, call: Call, active: ActiveCall | None = None) -> None:
         if self.extra_run is None:
             self.recorder.recording.events.append(event)
-            if self.controller.may_stop and (stop := self.controller.judge(event, call, active)):
-                self.pause(stop)
+            if self.controller.may_stop:
+                self.judge(event, call, active)
+
+    def judge(self, event: Event, call: Call, active: ActiveCall | None = None) -> None:
+        """Stop at the latest event, if there is a reason to."""
+        if self.extra_run is None and self.controller.may_stop and (stop := self.controller.judge(event, call, active)):
+            self.pause(stop)
 
     def findings_of(self, event: Callable[[Observer], Iterable[Finding]]) -> list[Finding]:
         """Tell each observer of an event."""
@@ -352,4 +386,4 @@ class Engine:
                 rng.restore()
 
 
-internals.never_compile(Engine._before_node, Engine._after_node)
+internals.never_compile(Engine._node_starts, Engine._before_node, Engine._after_node)

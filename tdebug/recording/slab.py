@@ -1,6 +1,9 @@
 """Small CPU tensors, copied as bytes into one buffer. A clone of each would cost more than the op that made it."""
 
 import ctypes
+import mmap
+import sys
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -9,13 +12,18 @@ from torch import Tensor
 from tdebug.protocol.tensors import Layout
 
 ALIGNMENT = 16
+MAPPED_BYTES = 1 << 20  # From here up, all the pages are asked for at once, which is cheaper than a fault for each.
+_FLAGS = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+# The process's memory, by address. Copying a slice of it takes a third of the time of `ctypes.memmove`.
+HOST = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 class Packed(Struct, gc=False):
     """One tensor's bytes. Its layout is dense, though its axes may be in any order."""
 
-    memory: bytearray
+    memory: memoryview
     start: int
+    nbytes: int
     layout: Layout
 
     def tensor(self) -> Tensor:
@@ -25,13 +33,10 @@ class Packed(Struct, gc=False):
 
 
 class Slab:
-    def __init__(self, nbytes: int) -> None:
-        self.memory = bytearray(nbytes + ALIGNMENT)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        self.room = self._size = nbytes
+    """A buffer, and the values whose copies are in it."""
 
-    def add(self, address: int, nbytes: int, layout: Layout) -> Packed:
-        start = self._size - self.room
-        ctypes.memmove(self._address + start, address, nbytes)
-        self.room -= nbytes + -nbytes % ALIGNMENT
-        return Packed(self.memory, start, layout)
+    def __init__(self, nbytes: int) -> None:
+        size = nbytes + ALIGNMENT
+        self.memory = memoryview(mmap.mmap(-1, size, _FLAGS) if nbytes >= MAPPED_BYTES else bytearray(size))
+        self.nbytes, self.used = nbytes, 0
+        self.values: list[Any] = []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout
-from tdebug.recording.slab import Packed, Slab
+from tdebug.recording.slab import ALIGNMENT, HOST, Packed, Slab
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
 
@@ -34,14 +34,6 @@ class Block(Struct, gc=False):
     views: list[Value] | None = None
 
 
-class SlabBlock(Struct, gc=False):
-    """A slab, and the values whose copies are in it."""
-
-    slab: Slab
-    nbytes: int
-    values: list[Value]
-
-
 class Store:
     """Once full, it evicts the oldest copy, or one in the older half whose memory fits the new one."""
 
@@ -51,34 +43,39 @@ class Store:
         self.used = self._ever = self._device_used = 0
         self._slab_bytes = min(SLAB_BYTES, budget // 16)
         self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
-        self._open_slab: SlabBlock | None = None
-        self._blocks: deque[Block | SlabBlock] = deque()
+        self._slab = Slab(0)  # The one that is being filled.
+        self._blocks: deque[Block | Slab] = deque()
         self._device_blocks: deque[Block] = deque()
         self._alike: dict[object, deque[Block]] = {}
 
     def pack(self, value: Value, address: int, nbytes: int) -> Packed:
         """Copy a small, dense CPU tensor."""
-        block = self._open_slab
-        if block is None or block.slab.room < nbytes:
-            # A watched step keeps only a few, so the first slabs are small.
-            size = min(self._slab_bytes, max(4 * nbytes, self._ever))
-            self._make_room(size)
-            block = self._open_slab = SlabBlock(Slab(size), size, [])
-            self._blocks.append(block)
-            self.used += size
-            self._ever += size
-        packed = value.copy = block.slab.add(address, nbytes, value.layout)
-        block.values.append(value)
+        slab = self._slab
+        start = slab.used
+        if start + nbytes > slab.nbytes:
+            slab, start = self._add_slab(nbytes), 0
+        slab.memory[start : start + nbytes] = HOST[address : address + nbytes]
+        slab.used = start + nbytes + -nbytes % ALIGNMENT
+        slab.values.append(value)
+        packed = value.copy = Packed(slab.memory, start, nbytes, value.layout)
         return packed
 
     def pack_rearranged(self, value: Value, whole: Packed) -> bool:
         """Give it the bytes of another value that has the same elements, such as its transpose, if that is easy."""
-        block = self._open_slab
-        if block is None or block.slab.memory is not whole.memory:
+        if self._slab.memory is not whole.memory:
             return False
-        value.copy = Packed(whole.memory, whole.start, value.layout)
-        block.values.append(value)
+        value.copy = Packed(whole.memory, whole.start, whole.nbytes, value.layout)
+        self._slab.values.append(value)
         return True
+
+    def _add_slab(self, nbytes: int) -> Slab:
+        size = min(self._slab_bytes, max(4 * nbytes, self._ever))  # A watched step keeps little, so start small.
+        self._make_room(size)
+        self._slab = Slab(size)
+        self._blocks.append(self._slab)
+        self.used += size
+        self._ever += size
+        return self._slab
 
     def leave_room_for(self, nbytes: int) -> None:
         """The program has made a large tensor. Shrink the budget if memory is short: backward needs more like it."""
@@ -154,18 +151,18 @@ class Store:
         block.tensor = block.whole = block.views = None
         return block.nbytes
 
-    def _evict_slab(self, block: SlabBlock) -> int:
-        unread = [value for value in block.values if value.stats is None and value.layout.dtype == "float32"]
+    def _evict_slab(self, slab: Slab) -> int:
+        unread = [value for value in slab.values if value.stats is None and value.layout.dtype == "float32"]
         runs = [(value.copy.start // 4, value.layout.numel) for value in unread if isinstance(value.copy, Packed)]
-        for value, stats in zip(unread, statistics.summarize_runs(block.slab.memory, runs)):
+        for value, stats in zip(unread, statistics.summarize_runs(slab.memory, runs)):
             value.stats = stats
-        for value in block.values:
+        for value in slab.values:
             if value.stats is None:
                 _summarize(value)
             value.copy, value.source = None, evicted
-        if block is self._open_slab:
-            self._open_slab = None
-        return block.nbytes
+        if slab is self._slab:
+            self._slab = Slab(0)
+        return slab.nbytes
 
 
 def _mapped_like(tensor: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ _DISTRIBUTED = tuple(
     os.path.join(root, *parts) for root in _TORCH for parts in (("distributed", "fsdp"), ("nn", "parallel"))
 )
 _GENERATED = ("<frozen", "<eval_with_key", "<console>")
-_verdicts: dict[int, tuple[CodeType, bool]] = {}  # By id, as hashing a code object reads all of it.
+_verdicts: dict[int, bool] = {}  # By id, as hashing a code object reads all of it.
+_judged: list[CodeType] = []  # Held, so that their ids are not used again.
 
 
 def is_torch_file(file: str) -> bool:
@@ -64,11 +65,12 @@ def is_model_code(code: CodeType) -> bool:
 def user_frame(frame: FrameType | None, boundary: FrameType | None = None) -> FrameType | None:
     """The innermost frame of model code, looking no further out than `boundary`."""
     while frame is not None and frame is not boundary:
-        code = frame.f_code
-        known = _verdicts.get(id(code))
-        if known is None:
-            known = _verdicts[id(code)] = code, is_model_code(code)
-        if known[1]:
-            return frame
+        try:
+            if _verdicts[id(frame.f_code)]:
+                return frame
+        except KeyError:
+            _judged.append(frame.f_code)
+            _verdicts[id(frame.f_code)] = is_model_code(frame.f_code)
+            continue
         frame = frame.f_back
     return None

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
 
@@ -44,8 +45,10 @@ backward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_backwar
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 schema_arguments: Callable[[Any], list[Any]] = attrgetter("_schema.arguments")
+version_counter: Callable[[Tensor], int] = attrgetter("_version")  # See `version`.
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
+_BUILTIN_NODES = {kind for kind in vars(_C._functions).values() if isinstance(kind, type)} - {AccumulateGrad}
 _HOOK_KINDS = {
     "_forward_pre_hooks": "forward pre-hook",
     "_forward_hooks": "forward hook",
@@ -217,6 +220,25 @@ def version(tensor: Tensor) -> int:
 
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def start_notifier(hook: Callable[[Tensor | None], None]) -> Callable[[Any], None]:
+    """Returns a function that makes a node call `hook` with its first gradient, as a tensor hook is called.
+
+    All such nodes share one table, so this costs a small part of what `register_prehook` does.
+    """
+    holder = torch.empty(0, device="cpu")
+    holder._backward_hooks = OrderedDict({0: hook})
+    return methodcaller("_register_hook_dict", holder)
+
+
+def is_builtin_node(node: Any) -> bool:
+    """Whether torch wrote this node. Those leave the gradients that they are given unchanged."""
+    return type(node) in _BUILTIN_NODES
+
+
+def output_count(node: Any) -> int:
+    return len(node._input_metadata)
 
 
 def in_backward() -> bool:

@@ -122,7 +122,7 @@ def quick_summary(tensor: Tensor, note: str = "") -> Stats:
     return _merged(map(_quick_part, views(tensor.view(-1), QUICK_CHUNK)), note)
 
 
-def summarize_runs(memory: bytearray, runs: list[tuple[int, int]]) -> list[Stats | None]:
+def summarize_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[Stats | None]:
     """Many runs of float32 at once, each by its start and length. None for a run that needs more care."""
     if not runs:
         return []

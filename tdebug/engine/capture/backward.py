@@ -5,9 +5,11 @@ it is about to run, and has ended once a node outside it is.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
+from tdebug.engine.capture.graph import TracedNode
 from tdebug.engine.capture.recorder import Recorder
 from tdebug.recording.gradients import grad_in, grad_out
 from tdebug.recording.log import Call, Event, Flow, Node, Pass
@@ -16,6 +18,8 @@ from tdebug.tensors import internals
 
 Gradients = tuple[Tensor | None, ...]
 UNCOPIED_BYTES = 1 << 20  # A parameter's gradient of this size or more is read from `.grad`.
+_UNCOPIED_ELEMENTS = UNCOPIED_BYTES // 16  # Fewer are too small in any dtype.
+Judge = Callable[[Event, Call], None]  # Stops the program at an event, if there is a reason to.
 
 
 class BackwardTracer:
@@ -25,16 +29,17 @@ class BackwardTracer:
         self,
         recorder: Recorder,
         backward_pass: Pass,
-        emit: Callable[[Event, Call], None],
+        events: list[Event],
         *,
         accumulates: bool = False,
         inspected: bool = True,
     ) -> None:
         """`accumulates` says that the pass fills `.grad`, and `inspected` that somebody is likely to look at it."""
         self.recorder, self.recording, self.backward_pass = recorder, recorder.recording, backward_pass
-        self._emit, self._accumulates, self._inspected = emit, accumulates, inspected
-        self.node: Node | None = None  # The one that is running, or about to.
+        self._events, self._accumulates, self._inspected = events, accumulates, inspected
+        self.node: Node | None = None  # The announced one that is running, or about to.
         self.arriving: Gradients = ()  # Its gradients, which `set` may replace.
+        self.started: tuple[Any, Tensor | None] | None = None  # Torch's node that is running, and its first gradient.
         self._open: list[Call] = []
         self._identities = list(recorder.identities)
         self._parent: int | None = -1
@@ -44,45 +49,79 @@ class BackwardTracer:
         tracker = self.recorder.tracker
         return tracker.current(gradient) or tracker.capture(gradient, None)
 
-    def before(self, node: Node, gradients: Gradients) -> Gradients | None:
+    def before(self, node: Node, gradients: Gradients, judge: Judge | None) -> Gradients | None:
         with internals.unobserved():
-            arrived = [None if gradient is None else self.keep(gradient) for gradient in gradients]
-        node.flows[self.backward_pass.id] = Flow(tuple(arrived))
+            self._receive(node, gradients)
         self.node, self.arriving = node, gradients
-        call = self.recording.calls.get(node.call)  # type: ignore[arg-type]
-        if call is not None:
-            if self._identities and self._identities[-1].id > call.id:
-                self._cross_identities(call.id)
-            parent = call.id if call.kind == "module" else call.parent
-            if parent != self._parent:
-                self._move_to(self.recording.get(parent))
+        if call := self.recording.calls.get(node.call):  # type: ignore[arg-type]
+            self._enter(call, judge)
         edited, self.arriving = self.arriving, ()
         return None if edited is gradients else edited
 
-    def after(self, node: Node, sent: Gradients) -> Gradients | None:
-        flow = node.flows[self.backward_pass.id]
-        if not node.opaque:
-            with internals.unobserved():
-                kept = []
-                for slot, gradient in enumerate(sent):
-                    kept.append(None if gradient is None else self._keep_sent(gradient, node, slot))
-            flow.sent = tuple(kept)
+    def after(self, node: TracedNode, sent: Gradients, arrived: Gradients, judge: Judge | None) -> Gradients | None:
+        """For a node that was not announced, this does the work of `before` too. It is too late to stop for that."""
+        call, tracker = self.recording.calls.get(node.call), self.recorder.tracker  # type: ignore[arg-type]
+        with internals.unobserved():
+            if not node.announced:
+                flow = self._receive(node, arrived)
+                if call is not None:
+                    self._enter(call, None)
+            elif (flow := node.flows.get(self.backward_pass.id)) is None:  # type: ignore[assignment]
+                return None
+            if not node.opaque:
+                kept: list[Value | None] = []
+                for gradient in sent:
+                    if gradient is None:
+                        kept.append(None)
+                    elif type(gradient) is Tensor and gradient.numel() >= _UNCOPIED_ELEMENTS:
+                        kept.append(self._keep_large(gradient, node, len(kept)))
+                    else:
+                        kept.append(tracker.current(gradient) or tracker.capture(gradient, None))
+                flow.sent = tuple(kept)
         self.node = None
-        if call := self.recording.calls.get(node.call):  # type: ignore[arg-type]
+        if call is not None:
             if node.name == "BackwardHookFunctionBackward":
                 self._note_hook(call, flow)
             line = call.file, call.line
-            starts_line, self._line = line != self._line, line
-            self._emit(Event(call.id, "backward", "after", node.id, starts_line), call)
+            self._events.append(event := Event(call.id, "backward", "after", node.id, line != self._line))
+            self._line = line
+            if judge is not None:
+                judge(event, call)
         return None
 
-    def finish(self) -> None:
-        self._cross_identities(-1)
-        self._move_to(None)
+    def finish(self, judge: Judge | None = None) -> None:
+        self._cross_identities(-1, judge)
+        self._move_to(None, judge)
         self.backward_pass.done = True
 
-    def _keep_sent(self, gradient: Tensor, node: Node, slot: int) -> Value:
-        large = self._accumulates and type(gradient) is Tensor and internals.dense_bytes(gradient) >= UNCOPIED_BYTES
+    def fail(self) -> None:
+        """The pass has raised. If that was in a node that was not announced, it is now."""
+        function, gradient = self.started or (None, None)
+        node = self.recorder.graph.known(function) if function else None
+        if node is None or node.announced:
+            return
+        self.before(node, (gradient,), None)
+        if internals.output_count(function) > 1:  # The others are unknown, so they are added up from what was sent.
+            del node.flows[self.backward_pass.id]
+
+    def _receive(self, node: Node, gradients: Gradients) -> Flow:
+        tracker = self.recorder.tracker
+        kept = []
+        for gradient in gradients:
+            kept.append(None if gradient is None else tracker.current(gradient) or tracker.capture(gradient, None))
+        flow = node.flows[self.backward_pass.id] = Flow(tuple(kept))
+        return flow
+
+    def _enter(self, call: Call, judge: Judge | None) -> None:
+        """A node of this call is about to run."""
+        if self._identities and self._identities[-1].id > call.id:
+            self._cross_identities(call.id, judge)
+        parent = call.id if call.kind == "module" else call.parent
+        if parent != self._parent:
+            self._move_to(self.recording.calls.get(parent), judge)  # type: ignore[arg-type]
+
+    def _keep_large(self, gradient: Tensor, node: Node, slot: int) -> Value:
+        large = self._accumulates and internals.dense_bytes(gradient) >= UNCOPIED_BYTES
         if large and (fetch := self._grad_reader(node, slot)):
             return self.recorder.tracker.capture_parameter_gradient(gradient, fetch)
         return self.keep(gradient)
@@ -104,26 +143,31 @@ class BackwardTracer:
         target = self.recording.nodes.get(edge[0]) if edge else None
         return target if target and len(target.uses) == 1 else None
 
-    def _cross_identities(self, down_to: int) -> None:
+    def _cross_identities(self, down_to: int, judge: Judge | None) -> None:
         while self._identities and self._identities[-1].id > down_to:
             call = self._identities.pop()
             if call.id in self.recording.calls and any(grad_out(self.recording, call, v) for v in call.outputs()):
-                self._move_to(call)
+                self._move_to(call, judge)
 
-    def _move_to(self, target: Call | None) -> None:
+    def _move_to(self, target: Call | None, judge: Judge | None) -> None:
         self._parent = target.id if target else None
         opened, entering = self._open, []
         while target is not None and not (target.depth < len(opened) and opened[target.depth] is target):
             entering.append(target)
-            target = self.recording.get(target.parent)
-        while len(opened) > (target.depth + 1 if target else 0):
+            target = self.recording.calls.get(target.parent)  # type: ignore[arg-type]
+        staying = target.depth + 1 if target else 0
+        while len(opened) > staying:
             call = opened.pop()
             if self._inspected:
                 self._summarize_sums(call)
-            self._emit(Event(call.id, "backward", "after"), call)
-        for call in reversed(entering):
-            opened.append(call)
-            self._emit(Event(call.id, "backward", "before"), call)
+            self._events.append(event := Event(call.id, "backward", "after"))
+            if judge is not None:
+                judge(event, call)
+        while entering:
+            opened.append(call := entering.pop())
+            self._events.append(event := Event(call.id, "backward", "before"))
+            if judge is not None:
+                judge(event, call)
 
     def _summarize_sums(self, call: Call) -> None:
         """A gradient that is a sum needs its statistics taken before its terms are evicted."""

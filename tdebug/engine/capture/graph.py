@@ -1,9 +1,10 @@
 """Copies the autograd graph into the recording as it grows, and says which call made each node."""
 
 import bisect
-import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Container
+from threading import get_ident
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,15 +15,18 @@ from tdebug.engine.capture.tracker import Tracker
 from tdebug.recording.log import Call, Node, Projection, Recording, Use
 from tdebug.recording.values import Edge, Value
 from tdebug.tensors import internals
-from tdebug.tensors.internals import AccumulateGrad
+from tdebug.tensors.internals import AccumulateGrad, next_sequence_number
 
 MARK_LIMIT = 1 << 16
 _KEY = "tdebug"
-Hook = Callable[[Any, Node], tuple[Any, ...]]  # Returns the handles of the hooks that it puts on a node.
 
 
 class TracedNode(Node, kw_only=True, gc=False):
     height: int = 0  # The length of the longest chain of nodes behind it.
+    announced: bool = False  # Whether it has a pre-hook, which only a node that may be stopped at needs.
+
+
+Hook = Callable[[Any, TracedNode], tuple[Any, ...]]  # Returns the handles of the hooks that it puts on a node.
 
 
 def traced_node(function: Any) -> Node | None:
@@ -37,7 +41,8 @@ class GraphTracer:
     def __init__(self, recording: Recording, tracker: Tracker, hook: Hook, step: int, since: int) -> None:
         self._recording, self._tracker, self._hook = recording, tracker, hook
         # For each thread, the call that was running from each autograd sequence number on.
-        self._marks: dict[int, tuple[list[int], list[Call | None]]] = {threading.get_ident(): ([since], [None])}
+        self._marks: dict[int, tuple[list[int], list[Call | None]]] = defaultdict(lambda: ([], []))
+        self._marks[get_ident()] = [since], [None]
         self._next = 0
         self._values: dict[Edge, Value] = {}
         self._leaf_hooks: list[Any] = []
@@ -49,10 +54,8 @@ class GraphTracer:
 
     def mark(self, running: Call | None) -> int:
         """Nodes made from now on belong to this call. Returns the sequence number of the next."""
-        numbers, calls = self._marks.get(threading.get_ident()) or self._marks.setdefault(
-            threading.get_ident(), ([], [])
-        )
-        number = internals.next_sequence_number()
+        numbers, calls = self._marks[get_ident()]
+        number = next_sequence_number()
         if numbers and numbers[-1] == number:
             calls[-1] = running
         else:
@@ -63,7 +66,7 @@ class GraphTracer:
     def next_step(self, step: int) -> None:
         self.step = step
         self.leaves, self._leaf_nodes, self._values = {}, {}, {}
-        for marks in self._marks.values():
+        for marks in list(self._marks.values()):
             del marks[0][:-MARK_LIMIT], marks[1][:-MARK_LIMIT]
         self.release()
 
@@ -103,7 +106,9 @@ class GraphTracer:
         if function is None:
             value.edge = self._leaf(tensor, value).id, 0
             return
-        node = self._known(function) or self._discover(function, op, value)
+        node = self.known(function)
+        if node is None:
+            node = self._discover(function, op.id) if op else self._discover_untraced(function, value)
         edge = value.edge = node.id, tensor.output_nr
         if not edge[1]:
             node.shape = value.layout.shape
@@ -113,7 +118,7 @@ class GraphTracer:
 
     def overwritten(self, view: Value, base: Tensor) -> None:
         """A write to a view reroutes its gradient through its base, so tell the view where to find it."""
-        rewrite = self._known(base.grad_fn) if base.grad_fn is not None else None
+        rewrite = self.known(base.grad_fn) if base.grad_fn is not None else None
         value: Value | None = view
         while rewrite and value and value.edge and value.layout.stride and value.edge not in rewrite.inputs[:1]:
             layout = value.layout
@@ -124,7 +129,7 @@ class GraphTracer:
             maker = self._recording.get(value.producer)
             value = next((v for v in maker.inputs() if v.storage == view.storage), None) if maker else None
 
-    def _known(self, function: Any) -> TracedNode | None:
+    def known(self, function: Any) -> TracedNode | None:
         node: TracedNode | None = function.metadata.get(_KEY)
         return node if node is not None and self._recording.nodes.get(node.id) is node else None
 
@@ -140,56 +145,72 @@ class GraphTracer:
             self.leaves[number], value.edge = tensor, (number, 0)
         return node
 
-    def _discover(self, start: Any, op: Call | None, value: Value) -> TracedNode:
-        """Add a function and all that lies behind it, inputs first."""
-        owner, opaque = (op, False) if op else self._owner(start)
-        untraced = op is None and not opaque and not (owner and owner.opaque)
-        if untraced:
-            owner = self._untraced_op(start, owner, value)
-        waiting = [(start, () if opaque else start.next_functions)]
-        while True:
-            function, parents = waiting[-1]
-            for parent, _ in reversed(parents):
-                if parent is not None and type(parent) is not AccumulateGrad and not self._known(parent):
-                    waiting.append((parent, () if op is None and self._owner(parent)[1] else parent.next_functions))
-                    break
-            else:
-                waiting.pop()
-                node = self._add(function, parents, owner)
-                if not waiting:
-                    break
-                node.shape = internals.output_shape(function)
-        if untraced and owner:
-            owner.args = tuple(filter(None, (self._value_at(edge) for edge in node.inputs if edge)))
+    def _discover_untraced(self, function: Any, value: Value) -> TracedNode:
+        owner, opaque = self._owner(function)
+        if opaque:
+            return self._add(function, (), (), owner.id if owner else None)
+        if owner and owner.opaque:
+            return self._discover(function, owner.id, bounded=True)
+        op = self._untraced_op(function, owner, value)
+        node = self._discover(function, op.id, bounded=True)
+        op.args = tuple(filter(None, (self._value_at(edge) for edge in node.inputs if edge)))
         return node
 
-    def _add(self, function: Any, parents: Any, owner: Call | None) -> TracedNode:
-        sources = [parent and self._source(parent) for parent, _ in parents]  # First, as a leaf takes a number.
-        number = self._next = self._next + 1
+    def _discover(self, function: Any, call: int, bounded: bool = False) -> TracedNode:
+        """Add a function and all that lies behind it, inputs first. If `bounded`, stop at what is to be left alone."""
+        nodes, parents = self._recording.nodes, function.next_functions
+        waiting = []
+        while True:
+            sources = []
+            for parent, _ in reversed(parents):
+                source = None
+                if parent is not None and type(parent) is not AccumulateGrad:
+                    source = parent.metadata.get(_KEY)
+                    if source is None or nodes.get(source.id) is not source:
+                        waiting.append((function, parents))
+                        function = parent
+                        parents = () if bounded and self._owner(parent)[1] else parent.next_functions
+                        break
+                sources.append(source)
+            else:
+                node = self._add(function, parents, sources, call)
+                if not waiting:
+                    return node
+                node.shape = internals.output_shape(function)
+                function, parents = waiting.pop()
+
+    def _add(self, function: Any, parents: Any, sources: Any, call: int | None) -> TracedNode:
+        """`sources` has the node of each parent that is no leaf, last first."""
         inputs: list[Edge | None] = []
-        height = 0
-        for source, (_, output) in zip(sources, parents):
-            if source is not None:
-                source.uses.append(Use(output, number, len(inputs)))
-                height = source.height + 1 if source.height >= height else height
-            inputs.append(None if source is None else (source.id, output))
-        name, call = type(function).__name__, owner.id if owner else None
+        uses, height = [], 0
+        for parent, output in parents:
+            source = sources.pop()
+            if source is None:
+                if parent is None:
+                    inputs.append(None)
+                    continue
+                source = self._accumulator(parent)
+            if source.height >= height:
+                height = source.height + 1
+            uses.append((source, output, len(inputs)))
+            inputs.append((source.id, output))
+        number = self._next = self._next + 1  # Only now, as a leaf may have taken one.
+        for source, output, slot in uses:
+            source.uses.append(Use(output, number, slot))
+        name = type(function).__name__
         node = TracedNode(
             id=number, name=name, call=call, inputs=tuple(inputs), opaque=not parents, step=self.step, height=height
         )
         self._recording.nodes[number] = function.metadata[_KEY] = node
         self._hook(function, node)
-        if node.height > anchors.SPACING:
+        if height > anchors.SPACING:
             anchors.anchor(function, parents)
         return node
 
-    def _source(self, function: Any) -> TracedNode:
-        if type(function) is not AccumulateGrad:
-            known: TracedNode = function.metadata[_KEY]
-            return known
+    def _accumulator(self, function: Any) -> TracedNode:
         tensor = function.variable
-        node = self._leaf(tensor, None)
-        if internals.tensor_hooks(tensor) and not node.uses:  # To see what the user's hook makes of the gradient.
+        node = self._leaf_nodes.get(id(tensor)) or self._leaf(tensor, None)
+        if internals.tensor_hooks(tensor) and not node.announced:  # To see what the user's hook makes of the gradient.
             node.leaf.hooked = True
             self._leaf_hooks += self._hook(function, node)
         return node
@@ -200,7 +221,7 @@ class GraphTracer:
 
     def _owner(self, function: Any) -> tuple[Call | None, bool]:
         """The module call that made a node that no traced op made, and whether to leave what is behind it alone."""
-        numbers, calls = self._marks.get(threading.get_ident(), ([], []))
+        numbers, calls = self._marks[get_ident()]
         place = bisect.bisect_right(numbers, internals.sequence_number(function)) - 1
         if place < 0 or _KEY in function.metadata:  # It is older than the recording.
             return None, True

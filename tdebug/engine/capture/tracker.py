@@ -2,13 +2,14 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Container
 from typing import Any
+from weakref import ref
 
 import torch
 from msgspec import Struct
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import Parameter
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import DENSE_LIMIT, Layout, Stats
@@ -16,6 +17,7 @@ from tdebug.recording.slab import Packed
 from tdebug.recording.store import LARGE_BYTES, Block, Store, only_extremes
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
+from tdebug.tensors.internals import version_counter
 from tdebug.tensors.layout import layout_and_run, layout_of, ordinary_layout
 
 WATCHED_COPY_LIMIT = 1 << 18  # While only watching, a larger tensor keeps just its extremes.
@@ -31,14 +33,17 @@ _storage_ids = itertools.count(1)
 class Memory(Struct, gc=False):
     """One storage. `writes` counts the writes that its tensors' version counters would miss."""
 
-    storage: "weakref.ref[Any]"
+    storage: "ref[Any]"
     id: int
     writes: int = 0
     writer: int | None = None  # The op that wrote to it last.
-    block: Block | Packed | None = None  # The latest dense copy, which starts at `offset` and dates from `stamp`.
-    offset: int = 0
-    stamp: tuple[int, int] | None = None
+    block: Block | Packed | None = None  # A dense copy, made at `version` and since the latest of `writes`.
+    version: int = 0
     borrowed: tuple[Value, ...] = ()  # Values that read it in place.
+
+    def note_write(self) -> None:
+        self.writes += 1
+        self.block = None
 
 
 class Sighting(Struct, gc=False):
@@ -75,67 +80,68 @@ class Tracker:
         if memory is None:
             return seen.value
         storage = tensor.untyped_storage()
-        if memory.storage() is not storage or seen.writes != memory.writes or seen.version != internals.version(tensor):
+        if memory.storage() is not storage or seen.writes != memory.writes:
             return None
-        if not storage.resizable() and _written_by_numpy(seen.value, tensor):
-            memory.writes += 1
+        if seen.version >= 0 and seen.version != version_counter(tensor):
             return None
-        return seen.value
+        if storage.resizable() or not _written_by_numpy(seen.value, tensor):
+            return seen.value
+        memory.note_write()
+        return None
 
     def capture(self, tensor: Tensor, producer: int | None, keep: Callable[[Value], None] | None = None) -> Value:
         """A new Value for the tensor as it is now. `keep`, if given, looks after its elements."""
         layout, run = layout_and_run(tensor)
         if layout is None:
             return self._capture_unusual(tensor, producer)
-        storage, key = tensor.untyped_storage(), id(tensor)
+        storage, key, version = tensor.untyped_storage(), id(tensor), internals.version(tensor)
         memory = self._memories.get(id(storage))
         if memory is None or memory.storage() is not storage:
-            memory = self._memories[id(storage)] = Memory(weakref.ref(storage), next(_storage_ids))
+            memory = self._memories[id(storage)] = Memory(ref(storage), next(_storage_ids), 0, None, None, version)
         value = Value(layout, memory.id, memory.writer if producer is None else producer)
-        earlier, version = self._seen.get(key), internals.version(tensor)
+        earlier = self._seen.get(key)
         if earlier is not None and earlier.value.name and earlier.tensor() is tensor:
             value.name = earlier.value.name
-        if type(tensor) is not Tensor and _is_parameter(tensor):
+        if type(tensor) is not Tensor and (type(tensor) is Parameter or isinstance(tensor, Parameter)):
             # A weak reference to a Parameter would break `swap_tensors`.
             seen = self._seen[key] = Sighting(itertools.repeat(tensor).__next__, value, memory, version, memory.writes)
             value.source = _InPlace(seen.tensor, memory.storage, version, _changed)
             memory.borrowed += (value,)
             self._parameters.append((key, seen))
             return value
-        self._seen[key] = Sighting(weakref.ref(tensor), value, memory, version, memory.writes)
-        if keep is None:
-            self._copy(value, tensor, run, memory, (version, memory.writes))
-        else:
+        self._seen[key] = Sighting(ref(tensor), value, memory, version, memory.writes)
+        if keep is not None:
             keep(value)
+            return value
+        if memory.version != version:
+            memory.block, memory.version = None, version
+        elif memory.block is not None and storage.resizable() and self._share(value, tensor, run, memory.block):
+            return value
+        # FSDP frees a tensor's storage, and a negated view's bytes are not its elements.
+        small = 0 < run <= self._store.pack_limit
+        if small and storage.nbytes() >= layout.offset * layout.itemsize + run and not tensor.is_neg():
+            memory.block = self._store.pack(value, tensor.data_ptr(), run)
+            return value
+        block = self.keep(value, tensor, memory)
+        if block and block.tensor is not None and block.tensor is value.copy and block.tensor.stride() == layout.stride:
+            memory.block = block
         return value
 
-    def _copy(self, value: Value, tensor: Tensor, run: int, memory: Memory, stamp: tuple[int, int]) -> None:
-        layout, storage = value.layout, tensor.untyped_storage()
-        earlier = memory.block if memory.stamp == stamp and storage.resizable() else None
-        if earlier is not None and self._share(value, tensor, run, earlier, layout.offset - memory.offset):
-            return
-        block: Block | Packed | None
-        if 0 < run <= self._store.pack_limit and (address := _address(tensor, storage, layout, run)):
-            block = self._store.pack(value, address, run)
-        else:
-            block = self.keep(value, tensor, memory)
-            if not (block and block.tensor is value.copy and block.tensor is not None):
-                return
-            if block.tensor.stride() != layout.stride:
-                return
-        memory.block, memory.offset, memory.stamp = block, layout.offset, stamp
-
-    def _share(self, value: Value, tensor: Tensor, run: int, copy: Block | Packed, start: int) -> bool:
+    def _share(self, value: Value, tensor: Tensor, run: int, copy: Block | Packed) -> bool:
         """Make the value a view of the copy that its storage already has, if that covers it."""
         layout = value.layout
+        if isinstance(copy, Packed):
+            old = copy.layout
+            alike = run == copy.nbytes and layout.offset == old.offset and layout.dtype == old.dtype
+            return alike and not tensor.is_neg() and self._store.pack_rearranged(value, copy)
+        whole = copy.tensor
+        if whole is None or copy.whole is None or whole.dtype != tensor.dtype:
+            return False
         if tensor.is_neg() or tensor.is_complex() or layout.stride is None or 0 in layout.shape:
             return False
-        if isinstance(copy, Packed):
-            alike = run and not start and layout.dtype == copy.layout.dtype and layout.numel == copy.layout.numel
-            return bool(alike) and self._store.pack_rearranged(value, copy)
+        start = layout.offset - copy.whole.layout.offset
         end = start + sum((size - 1) * step for size, step in zip(layout.shape, layout.stride))
-        whole = copy.tensor
-        if whole is None or copy.whole is None or whole.dtype != tensor.dtype or start < 0 or end >= whole.numel():
+        if start < 0 or end >= whole.numel():
             return False
         value.copy, value.transfer = whole.as_strided(layout.shape, layout.stride, start), copy.whole.transfer
         if copy.views is None:
@@ -150,7 +156,7 @@ class Tracker:
             same = self._gradient_figures.setdefault(value.storage, value)  # Such as its transpose.
             value.stats, value.pending_stats = same.stats, same.pending_stats
             value.keep_summary(gradient)
-            value.source = _from_grad(weakref.ref(gradient), fetch, value.stats, value.pending_stats)
+            value.source = _from_grad(ref(gradient), fetch, value.stats, value.pending_stats)
 
         return self.capture(gradient, None, keep)
 
@@ -194,8 +200,8 @@ class Tracker:
 
     def _leave(self, value: Value, tensor: Tensor, memory: Memory | None) -> None:
         refuse = only_extremes if self.watching else _too_large
-        storage = weakref.ref(tensor.untyped_storage())
-        value.source = _InPlace(weakref.ref(tensor), storage, internals.version(tensor), refuse)
+        storage = ref(tensor.untyped_storage())
+        value.source = _InPlace(ref(tensor), storage, internals.version(tensor), refuse)
         if self.watching:
             value.start_extremes()
         else:
@@ -215,7 +221,7 @@ class Tracker:
                 self.keep(value, value.read())
                 if value.copy is None:
                     value.source = _changed if value.name else only_extremes if self.watching else _too_large
-        memory.writes += 1
+        memory.note_write()
         memory.writer = writer
 
     def forget_parameters(self, only: Container[int] | None = None) -> None:
@@ -229,7 +235,7 @@ class Tracker:
             self._seen.pop(key, None)
             if seen.memory is not None:
                 seen.memory.borrowed = ()
-                seen.memory.writes += 1
+                seen.memory.note_write()
         self._parameters = kept
 
     def forget_freed_tensors(self) -> None:
@@ -241,10 +247,10 @@ class Tracker:
         with internals.Quiet():
             layout = layout_of(tensor)
             value = Value(layout, 0, producer, source=lambda: tensor)
-            seen = Sighting((lambda: tensor) if _is_parameter(tensor) else weakref.ref(tensor), value)
+            seen = Sighting((lambda: tensor) if isinstance(tensor, Parameter) else ref(tensor), value)
             if layout.kind != "uninitialised":  # It becomes an ordinary tensor with no sign of having changed.
                 self._seen[id(tensor)] = seen
-            if _is_parameter(tensor):
+            if isinstance(tensor, Parameter):
                 self._parameters.append((id(tensor), seen))
             elif reason := _unreadable(value, layout):
                 value.source = gone(reason)
@@ -266,11 +272,6 @@ class Tracker:
             value.source = gone("it was only watched (see --record)")
         else:
             self._store.keep(value, tensor, nbytes)
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    kind = type(tensor)  # Parameter's own `isinstance` is slow.
-    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
 class _InPlace(Struct, gc=False):
@@ -325,9 +326,3 @@ def _written_by_numpy(value: Value, tensor: Tensor) -> bool:
     with internals.Quiet():
         copy = value.tensor()
         return not (copy.equal(tensor) or ((copy == tensor) | ((copy != copy) & (tensor != tensor))).all())
-
-
-def _address(tensor: Tensor, storage: Any, layout: Layout, nbytes: int) -> int:
-    """Where its bytes are. 0 if they are not its elements, or if its storage has been freed, as FSDP does."""
-    readable = storage.nbytes() >= layout.offset * layout.itemsize + nbytes and not tensor.is_neg()
-    return tensor.data_ptr() if readable else 0

@@ -35,7 +35,7 @@ class BackwardHook:
         with engine.following(tracer):  # The lock is not held: a device's thread will need it.
             result = original(outputs, seeds, *rest, **options)
             with engine.guarded():
-                tracer.finish()
+                tracer.finish(engine.judge)
         if engine.settings.script:
             with engine.guarded():
                 engine.notify(lambda observer: observer.backward_ended(tracer.backward_pass), frame)
@@ -64,4 +64,6 @@ class BackwardHook:
         if controller.awaits_first_stop:
             engine.pause(StopPoint("step", engine.last_event(), frame=frame, message="about to call backward()"))
         inspected = not engine.settings.script or controller.stepping
-        return BackwardTracer(engine.recorder, backward_pass, engine.emit, accumulates=True, inspected=inspected)
+        return BackwardTracer(
+            engine.recorder, backward_pass, engine.recording.events, accumulates=True, inspected=inspected
+        )

@@ -91,6 +91,8 @@ class OpTracer(TorchFunctionMode):
         if name == "register_hook":
             if value := self._engine.recorder.tracker.last(args[0]):
                 value.hooked = True
+                if function := args[0].grad_fn:  # Or an exception in the user's hook would be put down to the node.
+                    self._engine.announce(function)
             return False
         if internals.is_tracing() or internals.active_transform() is not None:
             return False

@@ -14,7 +14,8 @@ from tdebug.recording.values import Value
 
 def adhoc_backward(engine: Engine, label: str, ends: list[tuple[Value, Tensor]]) -> list[Event]:
     """Send these gradients back from these values, touching no `.grad`. Call it under `engine.isolated`."""
-    recorder, recording, events = engine.recorder, engine.recording, []
+    recorder, recording = engine.recorder, engine.recording
+    events: list[Event] = []
     backward_pass = Pass(id=len(recording.passes), label=label, adhoc=True, step=engine.loop.step)
     edges, seeds = [], []
     for value, seed in ends:
@@ -32,7 +33,7 @@ def adhoc_backward(engine: Engine, label: str, ends: list[tuple[Value, Tensor]])
         raise Refusal("the program's backward() has freed this graph")
     previous, recording.adhoc_pass = recording.adhoc_pass, backward_pass
     recording.passes.append(backward_pass)
-    tracer = BackwardTracer(recorder, backward_pass, lambda event, call: events.append(event))
+    tracer = BackwardTracer(recorder, backward_pass, events)
     try:
         with engine.following(tracer):
             if edges and leaves:

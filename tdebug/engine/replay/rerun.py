@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdebug.engine.capture.backward import BackwardTracer, Gradients
+from tdebug.engine.capture.backward import BackwardTracer, Gradients, Judge
+from tdebug.engine.capture.graph import TracedNode
 from tdebug.engine.capture.snapshot import Snapshot
 from tdebug.engine.capture.state_guard import ModuleStateGuard
 from tdebug.engine.engine import Engine
 from tdebug.protocol.options import Refusal
 from tdebug.recording.gradients import gradient_of
-from tdebug.recording.log import Call, Node, Pass
+from tdebug.recording.log import Call, Pass
 from tdebug.recording.structure import rebuild, tensors_in
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
@@ -169,8 +170,8 @@ def _saving_on_host(budget: int | None) -> Any:
 class _DiscardingTracer(BackwardTracer):
     """Records each parameter's gradient and then drops it, so that the device never holds a second set."""
 
-    def after(self, node: Node, sent: Gradients) -> Gradients | None:
-        super().after(node, sent)
+    def after(self, node: TracedNode, sent: Gradients, arrived: Gradients, judge: Judge | None) -> Gradients | None:
+        super().after(node, sent, arrived, judge)
         targets = [self.recording.nodes.get(edge[0]) if edge else None for edge in node.inputs]
         if len(targets) != len(sent):
             return None
@@ -189,7 +190,7 @@ def _repeat_backward(engine: Engine, original: Call, output: Any, leaves: list[T
                     backward_pass.seeds.append((edge, gradient))
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         if ends and wanted:
-            with engine.following(_DiscardingTracer(engine.recorder, backward_pass, lambda event, call: None)):
+            with engine.following(_DiscardingTracer(engine.recorder, backward_pass, [])):
                 torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
 
 
