@@ -9,7 +9,7 @@ from tdebug.tensors import devices
 
 
 class RestartMethod(Enum):
-    REWIND = auto()  # Go to the first event of the recording.
+    FIRST_EVENT = auto()  # Go back to the start of the recording.
     UNWIND = auto()  # Abandon the program's stack, and run it again in this process.
     NEW_PROCESS = auto()
 

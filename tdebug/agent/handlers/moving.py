@@ -43,7 +43,7 @@ def _go_to(run: Run, stop: StopPoint | None) -> Outcome:
 @handles
 def restart(request: requests.Restart, context: Context) -> Outcome:
     run, method = context.run, context.target.restart_method()
-    if method is RestartMethod.REWIND:
+    if method is RestartMethod.FIRST_EVENT:
         run.controller.enter_history(run.recording.events)
         return _go_to(run, StopPoint("step", run.recording.events[0]))
     run.launch.options = request.options or run.launch.options

@@ -24,7 +24,7 @@ class SavedTarget(FileTarget):
         return stand_in(self.session, saved, notes)
 
     def restart_method(self) -> RestartMethod:
-        return RestartMethod.REWIND if self.session.recording.events else RestartMethod.UNWIND
+        return RestartMethod.FIRST_EVENT if self.session.recording.events else RestartMethod.UNWIND
 
 
 def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
