@@ -59,8 +59,11 @@ class Observer:
     def weights_loaded(self, module: torch.nn.Module, state: Mapping[str, Any]) -> None:
         pass
 
-    def eval_called(self, module: torch.nn.Module) -> None:
-        pass
+    def module_copied(self, module: torch.nn.Module) -> None:
+        """It was made by unpickling or copying another."""
+
+    def mode_set(self, module: torch.nn.Module) -> None:
+        """The script has called its `train()` or `eval()`."""
 
     def loader_built(self, loader: DataLoader[Any]) -> None:
         pass

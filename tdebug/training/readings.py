@@ -165,6 +165,7 @@ class GradientNorm:
 
     def __init__(self, leaves: list[Tensor]) -> None:
         gradients = [(id(leaf), gradient) for leaf in leaves if leaf.is_leaf and (gradient := leaf.grad) is not None]
+        self.count = len(gradients)
         self.by_leaf = Norms(())  # By the id of each leaf.
         self.values: list[Value] = []  # One for each device and dtype. None if a device was full.
         with suppress(Refusal), devices.errors_as_refusals():

@@ -5,7 +5,9 @@ In a faulty one, the line that its finding must name ends with `# here`.
 
 import collections
 import copy
+import pickle
 import random
+import types
 
 import numpy
 import torch
@@ -122,6 +124,17 @@ def clearing_stops_late_in_the_run(device):
             optimizer.zero_grad()
         loss_of(model, device).backward()  # here
         optimizer.step()
+
+
+@faulty("stale-gradient")
+def cleared_at_every_third_step(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())
+    for step in range(9):
+        loss_of(model, device).backward()  # here
+        optimizer.step()
+        if step % 3 == 2:
+            optimizer.zero_grad()
 
 
 @faulty("stale-gradient")
@@ -322,6 +335,17 @@ def the_step_is_forgotten(device):
         loss_of(model, device).backward()
 
 
+@noted("erased-gradient")
+def a_pass_may_be_for_an_inputs_gradient(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())
+    for _ in range(6):
+        model(batch(device)[0].requires_grad_()).sum().backward()
+        optimizer.zero_grad()  # here
+        loss_of(model, device).backward()
+        optimizer.step()
+
+
 @healthy
 def adversarial_training(device):
     model = mlp(device, nn.Dropout(0.1))
@@ -439,6 +463,51 @@ def one_optimizer_never_steps(device):
     return second
 
 
+@faulty("not-optimized")
+def a_loaded_layer_is_unfrozen_too_late(device):
+    model = mlp(device)
+    model.load_state_dict(mlp(device).state_dict())
+    model[0].requires_grad_(False)
+    optimizer = Adam(each for each in model.parameters() if each.requires_grad)  # here
+    fit(model, optimizer, device, 12)
+    model.requires_grad_(True)
+    fit(model, optimizer, device, 12)
+
+
+@faulty("not-optimized")
+def the_second_fold_keeps_the_first_optimizer(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())  # here
+    fit(model, optimizer, device, 10)
+    model = mlp(device)
+    fit(model, optimizer, device, 10)
+
+
+@faulty("not-optimized")
+def backward_is_forgotten(device):
+    model = mlp(device, nn.Dropout(0.1))
+    optimizer = Adam(model.parameters())
+    for _ in range(8):
+        loss_of(model, device)
+        optimizer.step()  # here
+
+
+@noted("not-optimized")
+def an_input_is_optimized(device):
+    model, x = mlp(device), batch(device)[0].requires_grad_()
+    optimizer = Adam([x])  # here
+    for _ in range(10):
+        update(optimizer, model(x).square().mean())
+
+
+@noted("not-optimized")
+@cpu_only
+def an_unpickled_teacher_gets_gradients(device):
+    student, teacher = mlp(device), pickle.loads(pickle.dumps(mlp(device)))
+    optimizer = Adam(student.parameters())  # here
+    fit(lambda x: student(x) - teacher(x), optimizer, device, 10)
+
+
 @noted("not-optimized")
 def a_loaded_trunk_is_left_out(device):
     model = mlp(device)
@@ -526,6 +595,22 @@ def a_new_model_never_leaves_eval(device):
         update(optimizer, model(batch(device)[0]).square().mean())  # here
 
 
+@faulty("training-in-eval")
+def the_script_calls_a_method_other_than_forward(device):
+    class Net(nn.Sequential):
+        def loss(self, x):
+            return self[1](self[0](x)).square().mean()  # here
+
+    model = Net(mlp(device), nn.Dropout(0.2))
+    optimizer = Adam(model.parameters())
+    for _ in range(2):
+        for _ in range(4):
+            update(optimizer, model.loss(batch(device)[0]))
+        model.train(False)
+        with torch.no_grad():
+            model.loss(batch(device)[0])
+
+
 @noted("training-in-eval")
 def statistics_are_frozen_for_the_last_epoch(device):
     model = mlp(device, nn.BatchNorm1d(8))
@@ -585,10 +670,50 @@ def the_model_returns_its_own_loss(device):
 
     model = Net(*mlp(device, nn.Dropout(0.5)))
     optimizer = Adam(model.parameters())
+    for _ in range(2):
+        with torch.no_grad():
+            model(*batch(device))  # here
+        for _ in range(3):
+            update(optimizer, model(*batch(device)))
+
+
+@faulty("evaluating-in-train")
+def a_last_test_with_gradients_on(device):
+    model, (x, y) = mlp(device, nn.Dropout(0.5)), batch(device)
+    fit(model, Adam(model.parameters()), device, 3)
+    F.mse_loss(model(x), y)  # here
+
+
+@faulty("evaluating-in-train")
+def a_script_that_only_evaluates(device):
+    model, (x, y) = mlp(device, nn.Dropout(0.5)), batch(device)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
     with torch.no_grad():
-        model(*batch(device))  # here
-    for _ in range(3):
-        update(optimizer, model(*batch(device)))
+        F.mse_loss(model(x), y)  # here
+
+
+@noted("evaluating-in-train")
+def the_first_loss_is_checked(device):
+    model, (x, y) = mlp(device, nn.Dropout(0.5)), batch(device)
+    with torch.no_grad():
+        F.mse_loss(model(x), y)  # here
+    fit(model, Adam(model.parameters()), device, 3)
+
+
+@noted("evaluating-in-train")
+def training_mode_is_asked_for(device):
+    model, (x, y) = mlp(device, nn.Dropout(0.5)), batch(device)
+    fit(model, Adam(model.parameters()), device, 3)
+    model.train()
+    with torch.no_grad():
+        F.mse_loss(sum(model(x.clone()) for _ in range(4)) / 4, y)  # here
+
+
+@healthy
+def a_last_call_is_for_an_inputs_gradient(device):
+    model, (x, y) = mlp(device, nn.Dropout(0.5)), batch(device)
+    fit(model, Adam(model.parameters()), device, 3)
+    torch.autograd.grad(F.mse_loss(model(x.requires_grad_()), y), x)
 
 
 @noted("evaluating-in-train")
@@ -705,6 +830,34 @@ def warm_up_by_epoch_then_cosine_to_zero(device):
         schedule.step()
 
 
+@faulty("lr-collapsed")
+def a_plateau_is_sought_in_the_wrong_direction(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())
+    schedule = lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=1)
+    for step in range(26):
+        fit(model, optimizer, device, 1)
+        schedule.step(-step)  # here
+
+
+@healthy
+def the_first_and_last_epochs_are_at_zero(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())
+    for rate in (0, 1e-3, 5e-4, 0):
+        optimizer.param_groups[0]["lr"] = rate
+        fit(model, optimizer, device, 20)
+
+
+@healthy
+def training_follows_a_search_that_went_high(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters(), 1.0)
+    fit(model, optimizer, device, 1)
+    optimizer.param_groups[0]["lr"] = 1e-5
+    fit(model, optimizer, device, 12)
+
+
 @healthy
 def a_search_for_the_rate(device):
     model = mlp(device)
@@ -727,6 +880,21 @@ def tiny_steps_in_float32(device):
     model = mlp(device)
     optimizer = SGD(model.parameters(), 1e-11)  # here
     fit(model, optimizer, device)
+
+
+@healthy
+def a_large_group_is_frozen_by_its_rate(device):
+    model = mlp(device, nn.Linear(8, 64), nn.Linear(64, 8))
+    fit(model, Adam([{"params": model[:-1].parameters(), "lr": 0}, {"params": model[-1].parameters()}]), device)
+
+
+@healthy
+@cpu_only
+def most_rows_of_an_embedding_are_used_once(device):
+    model = nn.Embedding(64, 4)
+    optimizer = SGD(model.parameters(), 0.1)
+    for step in range(20):
+        update(optimizer, model(torch.arange(64 if step == 1 else 2)).square().mean())
 
 
 @healthy
@@ -780,7 +948,7 @@ def clipped_hard_after_unscaling(device):
 @healthy
 @cpu_only
 def the_limit_is_scaled_too(device):
-    scaled(device, lambda weights, _, scaler: nn.utils.clip_grad_norm_(weights, 0.1 * scaler.get_scale()))
+    scaled(device, lambda weights, _, scaler: nn.utils.clip_grad_norm_(weights, 0.01 * scaler.get_scale()))
 
 
 @healthy
@@ -829,6 +997,25 @@ def a_layer_averages_its_input(device):
 
     model = mlp(device, Tracker())
     fit(model, Adam(model.parameters()), device, 18)
+
+
+@faulty("graph-kept")
+def a_hook_keeps_records_in_its_closure(device):
+    def keep(seen):
+        return lambda module, args, out: seen.append(types.SimpleNamespace(out=out))  # here
+
+    model = mlp(device)
+    model[1].register_forward_hook(keep([]))
+    fit(model, Adam(model.parameters()), device, 18)
+
+
+@faulty("graph-kept")
+def validation_losses_are_kept_with_their_graphs(device):
+    model, history = mlp(device), []
+    optimizer = Adam(model.parameters())
+    for _ in range(18):
+        history.append(loss_of(model, device))  # here
+        fit(model, optimizer, device, 1)
 
 
 @healthy
@@ -976,6 +1163,16 @@ def validation_repeats_its_noise(device):
         with torch.no_grad():
             for x in held_out:
                 model(x)
+
+
+@healthy
+def each_trial_puts_the_weights_and_the_seed_back(device):
+    model = mlp(device)
+    optimizer, first = SGD(model.parameters(), 0.01), copy.deepcopy(model.state_dict())
+    for _ in range(3):
+        torch.manual_seed(0)
+        model.load_state_dict(first)
+        fit(model, optimizer, device, 3)
 
 
 @healthy

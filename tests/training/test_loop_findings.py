@@ -1,10 +1,15 @@
 """Each fault of a loop is named at its line, and its look-alikes are left alone."""
 
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
+from torch import nn
 
+from tdebug.protocol.views import LOOP_KINDS
+from tests.support import ROOT
 from tests.training import loops
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -42,3 +47,73 @@ def test_what_may_be_intended_is_a_note(train, device, name):
 def test_a_normal_loop_gives_no_finding(train, device, name):
     found = findings_of(train, name, loops.HEALTHY[name], device)
     assert not found, [(each["kind"], each["message"]) for each in found]
+
+
+def test_a_finding_that_is_not_caught_does_not_stop_the_run(train):
+    run = train(lambda: loops.never_cleared("cpu"), pause=False)
+    assert run.debuggee.status.stop.reason == "exit"
+    assert [each.kind for each in run.debuggee.status.findings] == ["stale-gradient"]
+
+
+@pytest.mark.parametrize("kind", ["stale-gradient", "all"])
+def test_catch_stops_at_the_update_that_makes_it_certain(train, kind):
+    stop = train(lambda: loops.never_cleared("cpu"))(f"catch {kind} on", "continue")["stop"]
+    assert (stop["reason"], stop["step"], stop["finding"]["kind"]) == ("fault", 3, "stale-gradient")
+
+
+def test_layers_in_a_plain_list_are_named(train):
+    def script():
+        model = loops.mlp("cpu")
+        model.extra = [nn.Linear(1, 1)]
+        model.register_forward_hook(lambda module, args, out: module.extra[0](out))
+        loops.fit(model, torch.optim.Adam(model.parameters()), "cpu", 10)
+
+    found = train(script, pause=False)("findings")["findings"][0]
+    assert found["kind"] == "not-optimized" and "extra[0].weight and extra[0].bias" in found["message"]
+
+
+def test_no_model_is_kept_alive(train, device):
+    alive = []
+
+    def script():
+        model = loops.mlp(device, nn.Dropout(0.1))
+        optimizer = torch.optim.Adam(model[0].parameters())
+        for _ in range(10):
+            loops.loss_of(model, device).backward()
+            optimizer.step()
+        with torch.no_grad():
+            loops.loss_of(model, device)
+        held = [weakref.ref(each) for each in (model, optimizer, *model.parameters())]
+        del model, optimizer
+        loops.never_cleared(device)
+        gc.collect()
+        alive.extend(each() is not None for each in held)
+
+    kinds = {each["kind"] for each in train(script, pause=False)("findings")["findings"]}
+    assert kinds >= {"stale-gradient", "not-optimized", "evaluating-in-train"} and alive == [False] * 6
+
+
+def test_the_search_for_graphs_runs_none_of_the_users_code(train):
+    calls = []
+
+    class Watchful(list):
+        def __getattribute__(self, name):
+            calls.append(name)
+            return super().__getattribute__(name)
+
+        __iter__ = __reversed__ = __getitem__ = __len__ = __repr__ = lambda *_: calls.append("a method")
+
+    def script():
+        model, history = loops.mlp("cpu"), {"losses": Watchful()}
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(18):
+            list.append(history["losses"], loss := loops.loss_of(model, "cpu"))
+            loops.update(optimizer, loss)
+
+    assert [each["kind"] for each in train(script, pause=False)("findings")["findings"]] == ["graph-kept"]
+    assert calls == []
+
+
+def test_the_manual_describes_every_kind():
+    page = (ROOT / "docs" / "loop-findings.md").read_text()
+    assert [kind for kind in LOOP_KINDS if f"### {kind}\n" not in page] == []

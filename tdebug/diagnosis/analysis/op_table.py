@@ -63,6 +63,7 @@ class Op(Flag):
     RANDOM = auto()
     FROM_DATA = auto()  # It builds a tensor from Python or NumPy numbers.
     DECOMPOSITION = auto()
+    DIFFERENTIATION = auto()  # It runs a backward pass.
     # Other traits.
     CAST = auto()
     SQUEEZE = auto()
@@ -172,6 +173,7 @@ _row("clone contiguous requires_grad pin_memory resolve_conj resolve_neg", Op.CO
 _row("type float double half bfloat16 long int short char byte bool cpu cuda xpu", Op.COPY | Op.CAST)
 _row("to type_as", Op.COPY | Op.CAST, arguments=_TWO, unread=("other",))
 _row("copy fill", Op.COPY, unread=("input",))
+_row("grad", Op.UNKNOWN | Op.DIFFERENTIATION)
 _row("detach", Op.COPY | Op.STOP, title=".detach()")
 _row("data", Op.COPY | Op.STOP, title=".data")
 

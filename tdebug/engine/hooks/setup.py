@@ -30,7 +30,8 @@ class SetupHooks:
         follow(*internals.SCHEDULER_STEP, before=lambda to, given: to.scheduler_stepped(given[0].o))
         follow(*internals.PLATEAU_STEP, before=lambda to, given: to.scheduler_stepped(given[0]))
         follow(nn.Module, "load_state_dict", after=lambda to, given: to.weights_loaded(given[0], given[1]))
-        follow(nn.Module, "eval", after=lambda to, given: to.eval_called(given[0]))
+        follow(nn.Module, "__setstate__", after=lambda to, given: to.module_copied(given[0]))
+        follow(nn.Module, "train", after=lambda to, given: to.mode_set(given[0]))
         follow(DataLoader, "__init__", after=lambda to, given: to.loader_built(given[0]))
         follow(
             DataLoader,
@@ -44,10 +45,12 @@ class SetupHooks:
 
     def _follow(self, owner: Any, name: str, before: Event | None = None, after: Event | None = None) -> None:
         original = getattr(owner, name)
+        code = getattr(original, "__code__", None)
 
         @wraps(original)
         def followed(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            # `train` calls itself for each child.
+            if torch.compiler.is_compiling() or internals.current_frame(1).f_code is code:
                 return original(*args, **kwargs)
             self._tell(before, [*args, *kwargs.values()])
             result = original(*args, **kwargs)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tdebug.diagnosis.loop_rule import Line, Parameters
+from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
 from tdebug.protocol.options import Refusal
@@ -24,6 +27,7 @@ from tdebug.tensors.layout import layout_of
 from tdebug.tensors.statistics import norms_by_device
 from tdebug.training.findings import LiveFindings
 from tdebug.training.loop.accesses import Access, GradientAccesses
+from tdebug.training.loop.holders import item_name
 from tdebug.training.loop.lines import script_line
 from tdebug.training.readings import Readings
 
@@ -32,6 +36,7 @@ Stamp = tuple[int, int]  # A gradient's id and version.
 FIRST_UPDATES = 32
 WINDOW, PERIOD = 8, 128
 _SELF_INITIALISING = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MODULE_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights"}
 
 
 def stamp_of(parameter: Tensor) -> Stamp | None:
@@ -58,11 +63,32 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
+def named_weights(tree: ModuleTree) -> list[tuple[str, Tensor]]:
+    """Its parameters, and those that `parameters()` misses because a module keeps them in a plain container."""
+    found: list[tuple[str, Tensor]] = [*tree.named_parameters()]
+    root = tree.root()
+    for path, module in root.named_modules() if root is not None else ():
+        for name, held in vars(module).items():
+            if type(held) in (list, tuple, dict) and name not in _MODULE_ATTRIBUTES:
+                for key, item in islice(held.items() if type(held) is dict else enumerate(held), 256):
+                    place = item_name(f"{path}.{name}".lstrip("."), key)
+                    if issubclass(type(item), nn.Module):
+                        found += [(f"{place}.{own}", each) for own, each in internals.named_parameters(item)]
+                    elif type(item) is nn.Parameter:
+                        found.append((place, item))
+    return list({id(each): (name, each) for name, each in reversed(found)}.values())[::-1]
+
+
 @dataclass(eq=False)
 class OptimizerRecord:
     name: str
     built: Line
     line: Line = Line()  # Of its latest step.
+    sequence_number: int = -1  # Autograd's, at that step.
     updates: int = 0  # Those that have ended.
     # The rest are kept only while the context is examining.
     reached: set[int] = field(default_factory=set)  # The ids of its parameters that the latest pass gave gradients to.
@@ -80,7 +106,7 @@ class LoopContext(Observer):
         self.updates = self.passes = 0  # Of all optimizers.
         self.examining = True
         self.backward_line = Line()
-        self.loaded: set[int] = set()  # The ids of the parameters that `load_state_dict` has filled.
+        self.loaded: set[int] = set()  # The ids of the parameters that were loaded or copied.
         self.accesses = GradientAccesses()
         self.accessed: list[Access] | None = None  # Since the latest pass, if an observer started `accesses`.
         # The script's own may be gone by its end, when some faults become certain.
@@ -104,6 +130,11 @@ class LoopContext(Observer):
 
     def weights_loaded(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         self.loaded.update(id(parameter) for name, parameter in internals.named_parameters(module) if name in state)
+
+    def module_copied(self, module: nn.Module) -> None:
+        # A deep copy has never been written to, and may be one of a new model's stacked layers.
+        own = internals.own_parameters(module).values()
+        self.loaded.update(id(each) for each in own if each is not None and internals.version(each))
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         self._collect_accesses()
@@ -130,6 +161,7 @@ class LoopContext(Observer):
     def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:
         record = self.record_of(optimizer)
         record.updates, record.passes_applied, record.passes = record.updates + 1, record.passes, 0
+        record.sequence_number = internals.next_sequence_number()
         self.updates += 1
         return ()
 
@@ -151,7 +183,7 @@ class LoopContext(Observer):
         trees = [tree for tree in self.engine.modules.trees() if tree.parameters]
         for tree in sorted(trees, key=lambda tree: len(tree.infos)):
             infos = {info.path: info for info in tree.infos}
-            for name, parameter in tree.named_parameters():
+            for name, parameter in named_weights(tree):
                 known[id(parameter)] = (
                     name if len(trees) == 1 else f"{tree.name}/{name}",
                     infos.get(name.rpartition(".")[0]),
@@ -172,6 +204,9 @@ class LoopContext(Observer):
         """`measure` gives scalars. They reach `callback` with the step's one wait, or never if a device is full."""
         with suppress(Refusal), devices.errors_as_refusals():
             scalars = measure()
+            if all(scalar.is_cpu for scalar in scalars):
+                self.afterwards(partial(callback, [scalar.item() for scalar in scalars]))
+                return
             places: dict[torch.device, list[int]] = {}
             for place, scalar in enumerate(scalars):
                 places.setdefault(scalar.device, []).append(place)

@@ -1,8 +1,9 @@
 """Looks for parameters that get gradients and that no optimizer changes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,12 +12,22 @@ from tdebug.diagnosis.rules.loop import not_optimized
 from tdebug.diagnosis.rules.loop.not_optimized import LeftOut
 from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
-from tdebug.recording.log import Pass
-from tdebug.training.loop.context import LoopContext, OptimizerRecord, owned_parameters, parameters_of, were_handed_over
+from tdebug.recording.log import Call, Pass
+from tdebug.training.loop.context import (
+    LoopContext,
+    OptimizerRecord,
+    is_torchs_own,
+    named_weights,
+    owned_parameters,
+    parameters_of,
+    were_handed_over,
+)
 from tdebug.training.loop.samples import changes, take_samples
+from tdebug.training.readings import gradients_of
 
 SURVEY_PASSES = 4  # In a row, since a GAN's passes reach different models.
-SURVEY_EVERY = 64
+SURVEY_EVERY = 128
+SHAPE_LIMIT = 64
 GROUP_LIMIT = 16
 Group = tuple[int, OptimizerRecord | None]  # A model's id, and the optimizer that holds them but has not stepped.
 
@@ -39,6 +50,9 @@ class CoverageObserver(Observer):
         self._never_stepped: dict[Group, LeftOut] = {}
         self._changing: set[int] = set()  # The script changes these by hand.
         self._trained: set[int] = set()  # Those that were ever in an optimizer that stepped.
+        self._members: set[int] = set()  # Those that were ever seen in a model.
+        self._frozen: set[int] = set()  # Those that were ever seen without `requires_grad`.
+        self._shapes: set[tuple[int, ...]] = set()  # For each kind of pass: how many gradients, and which models.
         self._survey_until = SURVEY_PASSES
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
@@ -56,9 +70,13 @@ class CoverageObserver(Observer):
 
     def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
         context = self._context
-        if context.optimizers and (
-            context.passes <= self._survey_until or context.passes % SURVEY_EVERY < SURVEY_PASSES
-        ):
+        if not context.optimizers:
+            return ()
+        shape = context.readings.gradient_norm(backward_pass).count, *context.engine.recorder.trees
+        if shape not in self._shapes and len(self._shapes) < SHAPE_LIMIT:
+            self._shapes.add(shape)
+            self._survey_until = context.passes + SURVEY_PASSES - 1
+        if context.passes <= self._survey_until or context.passes % SURVEY_EVERY < SURVEY_PASSES:
             if context.passes % SURVEY_EVERY == 0 or context.passes == self._survey_until:
                 self._review(not_optimized.UPDATES)
             context.attempt(self._survey)
@@ -77,7 +95,7 @@ class CoverageObserver(Observer):
         models: dict[int, list[Tensor]] = {}
         seen: set[int] = set()
         for tree in sorted(engine.modules.trees(), key=lambda tree: -len(tree.parameters)):
-            models[id(tree)] = [each for _, each in tree.named_parameters() if id(each) not in seen]
+            models[id(tree)] = [each for _, each in named_weights(tree) if id(each) not in seen]
             seen.update(map(id, models[id(tree)]))
         leaves = engine.recorder.graph.leaves.values()
         return {**models, 0: [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in seen]}
@@ -91,8 +109,11 @@ class CoverageObserver(Observer):
         context, holders = self._context, self._holders()
         groups: dict[Group, list[Tensor]] = {}
         for model, parameters in self._models().items():
+            self._members.update(map(id, parameters) if model else ())
             for each in parameters:
                 holder = holders.get(id(each))
+                if not each.requires_grad:
+                    self._frozen.add(id(each))
                 is_updated = (holder and holder.updates) or id(each) in self._changing
                 if not is_updated and each.requires_grad and each.is_leaf and each.grad is not None:
                     groups.setdefault((model, holder), []).append(each)
@@ -151,13 +172,15 @@ class CoverageObserver(Observer):
             strangers = [each for each in parameters_of(optimizer) if id(each) not in alive and each.requires_grad]
             if any(each.grad is not None and each.dtype != left[0].dtype for each in strangers):
                 return None  # It steps a wider copy of the weights.
-            unused = [
-                each for each in strangers if isinstance(each, nn.Parameter) and id(each) not in record.ever_reached
-            ]
+            in_loss = record.ever_reached - self._members
+            unused = [each for each in strangers if isinstance(each, nn.Parameter) and id(each) not in in_loss]
             if record.updates and not evidence.replaced:
                 evidence.optimizer, evidence.built, evidence.replaced = record.name, record.built, len(unused)
-        if evidence.replaced:
-            evidence.parameters = context.describe(left)
+        thawed = [each for each in left if id(each) in self._frozen]
+        if evidence.replaced or thawed:
+            evidence.parameters, evidence.thawed = context.describe(left if evidence.replaced else thawed), bool(thawed)
+        # The script optimizes an input, and the model only measures it.
+        evidence.trained |= self._trained.isdisjoint(self._members)
         return evidence
 
     def _untrained(self, parameters: list[Tensor]) -> list[Tensor]:
@@ -168,3 +191,39 @@ class CoverageObserver(Observer):
             handed_over = were_handed_over(own)
             trained.update(id(each) for module, each in own if handed_over or not module.training)
         return [each for each in parameters if id(each) not in trained]
+
+
+class NoGradientObserver(Observer):
+    """Looks for a run whose optimizers step, though no gradient has ever reached a parameter."""
+
+    def __init__(self, context: LoopContext) -> None:
+        self._context = context
+        self._graphs = 0
+        self._has_gradients = False
+
+    def root_returned(self, call: Call) -> Iterable[Finding]:
+        self._graphs += call.grad_enabled
+        return ()
+
+    def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
+        self._look(self._context.engine.recorder.leaves)
+        return ()
+
+    def optimizer_began(self, optimizer: Optimizer, frame: FrameType | None) -> Iterable[Finding]:
+        self._look(partial(parameters_of, optimizer), any_tensor=True)
+        return ()
+
+    def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:
+        context = self._context
+        self._look(partial(parameters_of, optimizer), any_tensor=True)
+        if not self._has_gradients and min(context.updates, self._graphs) >= not_optimized.UPDATES:
+            record = context.record_of(optimizer)
+            if record.updates == not_optimized.UPDATES and is_torchs_own(optimizer):  # Another may need none.
+                finding = not_optimized.judge_no_gradient(record.name, record.line, context.passes)
+                context.findings.report(finding, subject=NoGradientObserver)
+        return ()
+
+    def _look(self, tensors: Callable[[], list[Tensor]], any_tensor: bool = False) -> None:
+        if not self._has_gradients and gradients_of(t for t in tensors() if any_tensor or isinstance(t, nn.Parameter)):
+            self._has_gradients = True
+            self._context.findings.withdraw(not_optimized.RULE.kind, NoGradientObserver)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tdebug.diagnosis.loop_rule import Line
 from tdebug.diagnosis.rules.loop import erased_gradient
 from tdebug.diagnosis.rules.loop.erased_gradient import ErasedGradients, Loss
+from tdebug.engine.capture.recorder import Recorder
 from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Pass
@@ -36,7 +37,7 @@ class _Result:
     applied_by_hand: bool = False
     accesses: list[Access] | None = None
     next_line: Line | None = None
-    same_forward: bool = False
+    may_serve_otherwise: bool = False  # It has other readers, or the next pass went through the same forward.
 
     def was_read(self) -> bool:
         """Clipping is part of a training step, but in a pass of its own it is a way to get the norm."""
@@ -82,13 +83,16 @@ class ErasedObserver(Observer):
                 context.read(partial(_norms, chosen), partial(_note_result, result))
                 if ledger.streak or ledger.erased:
                     context.accesses.start()
+                    result.may_serve_otherwise = _has_other_readers(context.engine.recorder)
         return ()
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         for optimizer, record, ledger in self._open():
             result, ledger.latest = ledger.latest, None
             if result and not result.served_another:
-                result.next_line, result.same_forward = self._context.backward_line, result.roots == self._roots
+                result.next_line = self._context.backward_line
+                result.may_serve_otherwise &= result.next_line != result.line
+                result.may_serve_otherwise |= result.roots == self._roots
                 self._look(optimizer, result)
                 self._context.afterwards(partial(self._count, record, ledger, result, self._context.engine.loop.step))
         return ()
@@ -157,9 +161,15 @@ class ErasedObserver(Observer):
         if ledger.streak >= erased_gradient.UPDATES and (result.accesses is not None or loses_all):
             loss, ledger.settled = Loss.ALL if loses_all else Loss.SOME, True
             evidence = ErasedGradients(
-                loss, record.name, result.line, result.cleared_at(), erased, passes, result.same_forward
+                loss, record.name, result.line, result.cleared_at(), erased, passes, result.may_serve_otherwise
             )
             self._context.findings.report(erased_gradient.judge(evidence), step)
+
+
+def _has_other_readers(recorder: Recorder) -> bool:
+    """Whether the graph reaches an input, or has a hook of the user's."""
+    hooked = any(value.hooked for call in recorder.recording.calls.values() for value in call.outputs())
+    return hooked or not all(isinstance(leaf, nn.Parameter) for leaf in recorder.graph.leaves.values())
 
 
 def _norms(parameters: list[Tensor]) -> list[Tensor]:

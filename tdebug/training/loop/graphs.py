@@ -14,7 +14,7 @@ from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Pass
 from tdebug.tensors import internals
-from tdebug.training.loop.context import LoopContext
+from tdebug.training.loop.context import LoopContext, parameters_of
 from tdebug.training.loop.holders import Holder, holders
 from tdebug.training.loop.lines import LineTrace, script_line, user_frames
 
@@ -63,7 +63,9 @@ class GraphObserver(Observer):
 
     def _search(self) -> None:
         starts = list(self._starts)
-        counted = [(_count_updates(holder, starts), holder) for holder in holders(list(user_frames()))]
+        pairs = sorted(self._context.optimizers.items(), key=lambda pair: pair[1].sequence_number)
+        stepped = {id(each): record.sequence_number for optimizer, record in pairs for each in parameters_of(optimizer)}
+        counted = [(_count_updates(holder, starts, stepped), holder) for holder in holders(list(user_frames()))]
         # Of several that reach the same graphs, the one with the fewest nodes of its own is the source.
         (updates, _), holder = max(counted, key=lambda pair: (pair[0][0], -pair[0][1]), default=((0, 0), None))
         if holder and updates >= graph_kept.UPDATES:
@@ -79,10 +81,16 @@ class GraphObserver(Observer):
             self._context.findings.report(graph_kept.judge(kept))
 
 
-def _count_updates(holder: Holder, starts: list[int]) -> tuple[int, int]:
-    """How many updates' graphs it holds, and how many nodes were visited. The oldest come first, along any chain."""
+def _count_updates(holder: Holder, starts: list[int], stepped: dict[int, int]) -> tuple[int, int]:
+    """How many updates' graphs it holds, and how many nodes were visited. The oldest come first, along any chain.
+
+    `stepped` has the sequence number of each parameter's latest update, by its id.
+    """
     visits: Counter[int] = Counter()
-    awaited, done = set(), set()  # Updates with nodes that backward has yet to run, and with some that it has run.
+    awaited, done = (
+        set(),
+        set(),
+    )  # Updates with nodes that backward has yet to run, and with some that it has run or cannot.
     seen: dict[int, Any] = {}
     waiting: list[tuple[int, int]] = []
 
@@ -99,10 +107,11 @@ def _count_updates(holder: Holder, starts: list[int]) -> tuple[int, int]:
         visits[update] += 1
         if traced and traced.flows:
             done.add(update)
-        elif visits[update] <= NODES_PER_UPDATE:
-            if traced and traced.opaque:
-                awaited.add(update)
-            for parent, _ in seen[key].next_functions:
-                add(parent)
+        elif traced and traced.opaque:
+            awaited.add(update)
+        for parent, _ in seen[key].next_functions if visits[update] <= NODES_PER_UPDATE else ():
+            if type(parent) is internals.AccumulateGrad and stepped.get(id(parent.variable), -1) > number:
+                done.add(update)
+            add(parent)
     # A graph that still awaits its backward pass, as an episode's does, is held for a reason.
     return len(visits.keys() - (awaited - done)), len(seen)

@@ -5,20 +5,22 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from tdebug.tensors import internals
+from tdebug.tensors.frames import is_user_file
 
 OBJECT_LIMIT = 20_000
 DEPTH_LIMIT = 8
 ITEM_LIMIT = 64  # Of one container: its last ones.
 _SEQUENCES = (list, tuple, deque)
-_BARREN = (type, ModuleType, type(len), type(lambda: None), Tensor)
+_BARREN = (ModuleType, type(len), Tensor)
 
 
 @dataclass
@@ -29,8 +31,8 @@ class Holder:
     read: Callable[[], object]
 
     def nodes(self) -> list[Any]:
-        """The autograd nodes of the tensors in it, through any containers."""
-        return [node for item in _contents(self.read()) if (node := _node_of(item)) is not None]
+        """The autograd nodes of the tensors in it, through any containers and their records."""
+        return _nodes_in(self.read())
 
     @property
     def bounded(self) -> bool:
@@ -49,19 +51,44 @@ def holders(frames: list[FrameType]) -> Iterator[Holder]:
         for name, held in list(names().items()):
             if type(name) is not str or name.startswith("__") or name == "_parameters":
                 continue
-            items = _contents(held)
-            if any(_node_of(item) is not None for item in items):
+            if _nodes_in(held):
                 yield Holder(prefix + name, partial(_read, names, name))
-            for item in items if depth < DEPTH_LIMIT else ():
-                if id(item) not in seen and not issubclass(type(item), _BARREN) and type(item).__dictoffset__:
+            for item in _contents(held) if depth < DEPTH_LIMIT else ():
+                if id(item) not in seen and has_attributes(item):
                     seen.add(id(item))
+                    path = f"{prefix}{name}{'' if item is held else '[...]'}."
                     waiting.append(
-                        (f"{prefix}{name}{'' if item is held else '[...]'}.", depth + 1, partial(_attributes, item))
+                        ("" if type(item) is FunctionType else path, depth + 1, partial(attributes_of, item))
                     )
+
+
+def item_name(container: str, key: object) -> str:
+    """Only a plain key is shown, as another's `repr` is the user's code."""
+    return f"{container}[{repr(key) if type(key) in (int, str) else '...'}]"
+
+
+def has_attributes(item: object) -> bool:
+    return not issubclass(type(item), _BARREN) and bool(type(item).__dictoffset__)
+
+
+def _nodes_in(held: object) -> list[Any]:
+    items = _contents(held)
+    records = [item for item in items if item is not held and has_attributes(item)]
+    items += [field for record in records for field in attributes_of(record).values()]
+    return [node for item in items if (node := _node_of(item)) is not None]
 
 
 def _read(names: Callable[[], Mapping[str, Any]], name: str) -> object:
     return names().get(name)
+
+
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    """Empty unless it is the user's."""
+    code, found = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()) if is_user_file(code.co_filename) else ():
+        with suppress(ValueError):  # It has no value yet.
+            found[name] = cell.cell_contents
+    return found
 
 
 def _variables(frame: FrameType) -> Mapping[str, Any]:
@@ -75,8 +102,14 @@ def _variables(frame: FrameType) -> Mapping[str, Any]:
     return copy
 
 
-def _attributes(item: object) -> Mapping[str, Any]:
-    """None of the object's own code runs."""
+def attributes_of(item: object) -> Mapping[str, Any]:
+    """For one of the user's functions, the variables that it closes over. None of the object's own code runs."""
+    if type(item) is FunctionType:
+        return _closure_of(item)
+    if issubclass(type(item), type):
+        own = type.__dict__["__dict__"].__get__(item)
+        file = getattr(sys.modules.get(own.get("__module__")), "__dict__", {}).get("__file__")
+        return own if type(file) is str and is_user_file(file) else {}
     try:
         names = dict(object.__getattribute__(item, "__dict__"))
     except AttributeError:

@@ -2,7 +2,7 @@
 
 from tdebug.engine.observer import Observer
 from tdebug.training.loop.context import LoopContext
-from tdebug.training.loop.coverage import CoverageObserver
+from tdebug.training.loop.coverage import CoverageObserver, NoGradientObserver
 from tdebug.training.loop.erased import ErasedObserver
 from tdebug.training.loop.graphs import GraphObserver
 from tdebug.training.loop.modes import EvaluationModeObserver, Models, TrainingModeObserver
@@ -15,17 +15,18 @@ from tdebug.training.monitor import NonfiniteMonitor
 
 
 def loop_observers(context: LoopContext, monitor: NonfiniteMonitor) -> list[Observer]:
-    models = Models(context)
+    models, rates = Models(context), RateObserver(context)
     return [
         context,
         StaleObserver(context),
         HandWrittenObserver(context),
         ErasedObserver(context),
         CoverageObserver(context),
+        NoGradientObserver(context),
         TrainingModeObserver(context, models),
         EvaluationModeObserver(context, models),
-        RateObserver(context),
-        RoundingObserver(context),
+        rates,
+        RoundingObserver(context, rates),
         ScalingObserver(context),
         GraphObserver(context),
         LoaderObserver(context),

@@ -3,7 +3,7 @@
 import multiprocessing
 import random
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
@@ -21,7 +22,8 @@ from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Pass
 from tdebug.tensors import devices, internals
-from tdebug.training.loop.context import LoopContext, OptimizerRecord
+from tdebug.training.loop.context import LoopContext, OptimizerRecord, parameters_of
+from tdebug.training.loop.holders import attributes_of
 from tdebug.training.loop.lines import script_line
 from tdebug.training.loop.workers import digest, run_worker
 
@@ -113,7 +115,7 @@ class LoaderObserver(Observer):
 
 
 def _order_of(loader: DataLoader[Any]) -> tuple[str, str] | None:
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    sampler = attributes_of(loader.batch_sampler).get("sampler", loader.sampler)
     if type(sampler) is DistributedSampler and sampler.shuffle:
         return "its DistributedSampler", str(sampler.seed + sampler.epoch)
     if type(sampler) is RandomSampler and sampler.generator is not None:
@@ -157,6 +159,15 @@ class SeedObserver(Observer):
         if earlier:
             seeding.earlier, earlier.earlier = earlier if earlier.optimizers else earlier.earlier, None
         self._latest[library, line], self._open[library] = seeding, (line, seeding)
+
+    def weights_loaded(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        """Weights that are put back begin another run, which may well be given the same numbers."""
+        own = set(map(id, module.parameters())) if self._latest else set()
+        for optimizer, record in self._context.optimizers.items() if own else ():
+            if not own.isdisjoint(map(id, parameters_of(optimizer))):
+                for seeding in filter(None, self._latest.values()):
+                    seeding.earlier = None
+                    seeding.optimizers.discard(record)
 
     def root_returned(self, call: Call) -> Iterable[Finding]:
         # What an evaluation draws after its seed does not count.

@@ -37,11 +37,11 @@ class StaleObserver(Observer):
     def __init__(self, context: LoopContext) -> None:
         self._context = context
         self._left: dict[OptimizerRecord, _Leftovers] = {}
-        self._streaks: dict[OptimizerRecord, int] = {}
+        self._counts: dict[OptimizerRecord, int] = {}  # Of updates that applied a stale gradient.
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         if not self._context.examining:
-            self._left, self._streaks = {}, {}
+            self._left, self._counts = {}, {}
         for optimizer, record in list(self._context.optimizers.items()) if self._left else ():
             if left := self._left.get(record):
                 kept = [
@@ -74,8 +74,6 @@ class StaleObserver(Observer):
             context.afterwards(
                 partial(self._judge, record, left, kept, context.backward_line, context.engine.loop.step)
             )
-        else:
-            context.afterwards(partial(self._streaks.pop, record, 0))
         self._left[record] = _Leftovers(now)
         for other, other_record in list(context.optimizers.items()) if record.reached else ():
             if other_record.reached and other_record not in self._left and other_record.passes:
@@ -85,16 +83,18 @@ class StaleObserver(Observer):
 
     def _judge(self, record: OptimizerRecord, left: _Leftovers, kept: list[Tensor], line: Line, step: int) -> None:
         stale = [each for each in kept if id(each) in left.norms and id(each) not in left.zeroed]
-        streak = self._streaks[record] = self._streaks.get(record, 0) + 1 if stale else 0
-        if 0 < streak < stale_gradient.UPDATES:
+        if not stale:
+            return
+        count = self._counts[record] = self._counts.get(record, 0) + 1
+        if count < stale_gradient.UPDATES:
             self._context.keep_examining()
-        elif streak == stale_gradient.UPDATES:
+        elif count == stale_gradient.UPDATES:
             norm = math.hypot(*(left.norms[id(each)] for each in stale))
             evidence = stale_gradient.StaleGradients(
                 line, self._context.describe(stale), norm, record.name, record.line
             )
             evidence.leaked_from = left.source[1] if left.source else None
-            self._context.findings.report(stale_gradient.judge(evidence), step, (record.built, "optimizer"))
+            self._context.findings.report(stale_gradient.judge(evidence), step, (line, evidence.parameters.names[0]))
 
 
 class HandWrittenObserver(Observer):
@@ -107,11 +107,8 @@ class HandWrittenObserver(Observer):
         self._streak = 0
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
-        context, (stamps, self._stamps), (before, self._samples) = (
-            self._context,
-            (self._stamps, {}),
-            (self._samples, {}),
-        )
+        context, stamps, before = self._context, self._stamps, self._samples
+        self._stamps, self._samples = {}, {}
         if not stamps:
             return ()
         kept = evenly([p for p in context.engine.recorder.leaves() if id(p) in stamps and stamps[id(p)] == stamp_of(p)])

@@ -1,13 +1,13 @@
 """Runs in a DataLoader's worker, and tells the main process which generators its first batch drew from."""
 
 import hashlib
-import inspect
 import itertools
 import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -20,6 +20,7 @@ from tdebug.recording.structure import tensors_in
 from tdebug.tensors import internals
 from tdebug.tensors.frames import is_user_file
 from tdebug.tensors.layout import is_ordinary
+from tdebug.training.loop.holders import attributes_of, has_attributes, item_name
 
 GENERATOR_LIMIT = 12  # So that a message stays within one atomic write to the pipe.
 OBJECT_LIMIT = 2000
@@ -97,22 +98,10 @@ def _generators_in(dataset: Any, collate: Any) -> Iterator[tuple[str, Any]]:
             yield name, held
         elif type(held) in (list, tuple, dict):
             items = held.items() if type(held) is dict else enumerate(held)
-            waiting += [(f"{name}[{key!r}]", item) for key, item in itertools.islice(items, ITEM_LIMIT)]
-        elif inspect.isfunction(held):
-            waiting += _names_used_by(held)
-        elif (
-            type(held).__dictoffset__ and not issubclass(type(held), type | torch.Tensor) and not inspect.ismodule(held)
-        ):
-            attributes = {**vars(type(held)), **object.__getattribute__(held, "__dict__")}
+            waiting += [(item_name(name, key), item) for key, item in itertools.islice(items, ITEM_LIMIT)]
+        elif type(held) is FunctionType:
+            used = held.__code__.co_names if is_user_file(held.__code__.co_filename) else ()
+            waiting += [*((key, held.__globals__.get(key)) for key in used), *attributes_of(held).items()]
+        elif has_attributes(held):
+            attributes = {**attributes_of(type(held)), **attributes_of(held)}
             waiting += [(f"{name}.{key}", item) for key, item in attributes.items()]
-
-
-def _names_used_by(function: Any) -> list[tuple[str, Any]]:
-    code = function.__code__
-    if not is_user_file(code.co_filename):
-        return []
-    found = [(name, function.__globals__[name]) for name in code.co_names if name in function.__globals__]
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # It has no value yet.
-            found.append((name, cell.cell_contents))
-    return found

@@ -11,7 +11,6 @@ from tdebug.protocol.views import Finding
 RULE = LoopRule("clipped-while-scaled", updates=4, causes=("update-lost",))
 UPDATES = 3  # In a row.
 SHRINKAGE = 8
-SMALL = 0.02  # A limit that was multiplied by the scale on purpose leaves more than this.
 
 
 @dataclass
@@ -38,7 +37,7 @@ def judge(updates: Sequence[ScaledUpdate]) -> Finding | None:
         ("norm", [u.applied * u.scale for u in updates]),
         ("largest value", [u.largest * u.scale for u in updates]),
     ):
-        if _is_constant(figures) and figures[-1] / last.scale < SMALL:
+        if _is_constant(figures) and not _was_scaled(figures[-1], last.scale):
             message = (
                 f"The gradients are clipped to a {what} of {figures[-1]:.3g} while they are still multiplied by "
                 f"GradScaler's {figure(last.scale)}, so the real limit is {figures[-1] / last.scale:.2g}."
@@ -47,6 +46,12 @@ def judge(updates: Sequence[ScaledUpdate]) -> Finding | None:
             hint = "Call scaler.unscale_(optimizer) before clipping."
             return RULE.finding("warning", last.changed_at, None, message, hint, details)
     return None
+
+
+def _was_scaled(limit: float, scale: float) -> bool:
+    """Whether the script multiplied its limit by the scale. The one that it wrote is a round number."""
+    is_round = math.isclose(limit, float(f"{limit:.2g}"), rel_tol=1e-4)
+    return limit / scale >= (0.1 if is_round else 1e-4)
 
 
 def _is_constant(figures: list[float]) -> bool:

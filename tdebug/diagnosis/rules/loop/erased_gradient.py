@@ -28,7 +28,7 @@ class ErasedGradients:
     cleared: Line | None
     erased: int  # Passes, since the optimizer's previous step.
     passes: int
-    same_forward: bool = False  # The next pass went through the same forward.
+    may_serve_otherwise: bool = False  # The pass may be there for an input's gradient, or for hooks as in Grad-CAM.
 
 
 def judge(erased: ErasedGradients) -> Finding:
@@ -45,6 +45,5 @@ def judge(erased: ErasedGradients) -> Finding:
         message = f"{start}, and {erased.optimizer} never steps in between, so nothing is learned."
         hint = "Call optimizer.step() after backward()."
         details = [f"{count(erased.erased, 'gradient')} in a row went unused."]
-    # A second pass through one forward may be there for its hooks, as in Grad-CAM.
-    severity: Severity = "note" if erased.same_forward and erased.loss is Loss.SOME else "warning"
+    severity: Severity = "note" if erased.may_serve_otherwise and erased.loss is Loss.SOME else "warning"
     return RULE.finding(severity, erased.cleared or erased.backward, None, message, hint, details)

@@ -19,8 +19,10 @@ class CallsInTrain:
 
     line: Line
     layers: ModeLayers
+    passes: int  # The run's backward passes before them.
     calls: list[Call] = field(default_factory=list)
-    on_training_batch: bool = False
+    # The model has not been trained, is given its training batch again, or was put in this mode for the purpose.
+    may_be_intended: bool = False
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Fate:
     trains: bool = False
     score: Call | None = None
     escape: Call | None = None
+    spread: bool = False  # Their variance is taken, as for Monte Carlo dropout.
 
 
 def judge(recording: Recording, seen: CallsInTrain) -> Finding | None:
@@ -47,7 +50,7 @@ def judge(recording: Recording, seen: CallsInTrain) -> Finding | None:
     use = f"is scored by {place(fate.score)}" if fate.score else f"leaves torch by {place(fate.escape or first)}"
     details = [f"The result of {count(len(seen.calls), 'call')} {use}, and no backward pass depends on it."]
     hint = "Call model.eval() before evaluating, and model.train() afterwards."
-    severity: Severity = "warning" if fate.score and not seen.on_training_batch else "note"
+    severity: Severity = "warning" if fate.score and not (seen.may_be_intended or fate.spread) else "note"
     return RULE.finding(severity, seen.line, first.module, message, hint, details)
 
 
@@ -73,9 +76,10 @@ def _fate(recording: Recording, calls: list[Call]) -> _Fate:
         if call.id not in own and derived.isdisjoint(inputs):
             continue
         outputs = call.outputs()
-        if was_backpropagated(recording, outputs):
+        if was_backpropagated(recording, outputs) or is_op(call, Op.DIFFERENTIATION):
             return _Fate(trains=True)
         meets_data = call.id not in own and not inputs <= derived
+        fate.spread |= is_op(call, Op.VARIANCE)
         is_difference = (meets_data and is_op(call, Op.SUBTRACT)) or not differences.isdisjoint(inputs)
         if _is_score(call, call.id in own, meets_data) or (is_difference and is_op(call, Op.REDUCTION)):
             fate.score = fate.score or call

@@ -7,7 +7,7 @@ from tdebug.diagnosis.messages import figure
 from tdebug.protocol.views import Finding
 
 RULE = LoopRule("stale-gradient", updates=4, causes=("divergence",))
-UPDATES = 3  # In a row.
+UPDATES = 3  # That apply one.
 
 
 @dataclass
@@ -22,7 +22,9 @@ class StaleGradients:
 
 def judge(stale: StaleGradients) -> Finding:
     names = stale.parameters
-    details = [f"They had a norm of {figure(stale.norm)} as backward began, and this held {UPDATES} updates in a row."]
+    details = [
+        f"They had a norm of {figure(stale.norm)} as backward began, and {UPDATES} updates have applied such gradients."
+    ]
     if stale.leaked_from:
         message = (
             f"The backward pass at {stale.leaked_from} is for another optimizer, but it also leaves gradients on "
@@ -32,7 +34,7 @@ def judge(stale: StaleGradients) -> Finding:
     else:
         message = (
             f"The gradients of {names} are not cleared after {stale.optimizer or 'the script'} applies them, "
-            "so each update applies the sum of all earlier gradients."
+            "so later updates apply them again, added to their own."
         )
         clear = "Call optimizer.zero_grad()" if stale.optimizer else "Set each .grad to None"
         hint = f"{clear} once for each update, before its first backward()."

@@ -20,7 +20,9 @@ class StuckWeights:
     optimizer: str
     built: Line
     rate: float | None
-    compensates: bool  # It is not torch's own, and may carry the lost part over, as Kahan summation does.
+    may_be_intended: (
+        bool  # It is a warm-up, or an optimizer that may carry the lost part over, as Kahan summation does.
+    )
     parameters: Parameters  # Those that are most affected, the worst first. The next three fields are of that one.
     dtype: torch.dtype
     size: float  # The mean magnitude of its stuck elements.
@@ -48,5 +50,5 @@ def judge(stuck: StuckWeights) -> Finding:
     hint = "Raise the learning rate, or look at why the gradients are so small beside the weights."
     if stuck.dtype.itemsize <= 2:
         hint = "Keep the weights in float32, and get the speed from torch.autocast."
-    severity: Severity = "warning" if stuck.share >= SHARE and not stuck.compensates else "note"
+    severity: Severity = "warning" if stuck.share >= SHARE and not stuck.may_be_intended else "note"
     return RULE.finding(severity, stuck.built, stuck.parameters.module, message, hint, details)
