@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
 from torch import nn
 
 from tdebug.diagnosis import diagnose, with_loop_findings
@@ -16,7 +17,7 @@ from tdebug.engine.state import ActiveCall
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import LOOP_KINDS, Diagnosis, Finding
+from tdebug.protocol.views import LOOP_KINDS, MODEL_KINDS, Diagnosis, Finding, SkippedCheck
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
@@ -25,6 +26,7 @@ from tdebug.training.batches import Batches
 from tdebug.training.divergence import DivergenceWatch
 from tdebug.training.figures import RunFigures
 from tdebug.training.findings import LiveFindings
+from tdebug.training.fingerprints import Fingerprints
 from tdebug.training.first_batch import FirstBatch
 from tdebug.training.loop.context import LoopContext
 from tdebug.training.loop.observers import loop_observers
@@ -35,6 +37,7 @@ from tdebug.training.stopwatch import Stopwatch
 from tdebug.training.timeline import Timeline
 
 _RUNNING = StopPoint("step", None)
+_UNWATCHED_KINDS = [kind for kind in MODEL_KINDS if not kind.startswith(("nonfinite", "exception"))]
 
 
 @dataclass
@@ -84,6 +87,10 @@ class Run:
         )
         engine.observers += [RunFigures(*timed), self.monitor, self.readings, self.findings]
         engine.observers[:0] = [self.first_batch] if self.first_batch else []
+        self.fingerprints: Fingerprints | None = None
+        if settings.watch and settings.script and launch.script and launch.script.save:
+            self.fingerprints = Fingerprints(engine, self.readings)
+            engine.observers.insert(0, self.fingerprints)
         if settings.watch:
             self.watch()
         self.opened: OpenedModel | None = None
@@ -99,6 +106,10 @@ class Run:
     @property
     def model(self) -> nn.Module | None:
         return self.opened.model if self.opened else self.engine.model()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.live is not _RUNNING
 
     def watch(self) -> None:
         """Look for NaNs and for faults of the loop from now on."""
@@ -163,6 +174,17 @@ class Run:
             found = (self.saved.diagnosis if self.saved else None) or self._diagnose()
             self.diagnosed = Diagnosis(_including(self.live.finding, found.findings), found.checked, found.skipped)
         return self.diagnosed
+
+    def found_so_far(self, fault: Finding | None) -> Diagnosis:
+        """As `diagnosis`, but no check is made now, so the model is not called again."""
+        first = self.first_batch.diagnosis if self.first_batch else None
+        found = first or Diagnosis(
+            [], [], [SkippedCheck(kind, "only run --check looks for it") for kind in _UNWATCHED_KINDS]
+        )
+        found = replace(
+            found, findings=_including(None if fault and fault.kind in LOOP_KINDS else fault, found.findings)
+        )
+        return with_loop_findings(found, self.findings.all(), self.loop.updates if self.engine.settings.watch else None)
 
     def _diagnose(self) -> Diagnosis:
         settings, fault, launch = self.engine.settings, self.live.finding, self.launch

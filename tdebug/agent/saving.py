@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from torch import Tensor
 
 from tdebug.agent.run import Run
@@ -12,9 +12,12 @@ from tdebug.agent.views.stop import describe_model
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Status
 from tdebug.recording import tdb
+from tdebug.recording.log import Recording
 from tdebug.recording.structure import tensors_in
 from tdebug.recording.values import Value, loose_value
 from tdebug.tensors import devices
+
+TIMELINE_ONLY = "The run was saved while it ran, so the file holds its timeline and no calls."
 
 
 def save_run(run: Run, status: Status, path: Path) -> str:
@@ -26,6 +29,28 @@ def save_run(run: Run, status: Status, path: Path) -> str:
     diagnosis = run.diagnosis()
     saved = as_saved(run, status)
     saved.diagnosis = diagnosis
+    return _write(run, saved, path)
+
+
+def save_ended_run(run: Run, status: Status, path: Path) -> str:
+    """With the fingerprints of its steps. It calls no model, as that might print or log once more."""
+    saved = as_saved(run, status)
+    saved.diagnosis = run.found_so_far(run.live.finding)
+    saved.scene.fingerprints = run.fingerprints.as_saved() if run.fingerprints else None
+    return _write(run, saved, path)
+
+
+def save_timeline(run: Run, status: Status, path: Path) -> str:
+    """With the fingerprints, but no call or tensor. So any thread may do it, while the program runs."""
+    scene = tdb.Scene(target=status.target, rank=status.rank, step=run.engine.loop.step, notes=[TIMELINE_ONLY])
+    scene.timeline = run.timeline.as_saved()
+    scene.fingerprints = replace(run.fingerprints.as_saved(), cut_short=True) if run.fingerprints else None
+    with tdb.replacing(path) as file:
+        tdb.write(file, tdb.Saved(Recording(0), scene, diagnosis=run.found_so_far(None)), 0)
+    return f"wrote {path}: the timeline up to step {scene.step:,}, and no calls"
+
+
+def _write(run: Run, saved: tdb.Saved, path: Path) -> str:
     with tdb.replacing(path) as file:
         written = tdb.write(file, saved, run.engine.settings.budget, _rescue_inputs(run))
     size = f"{written.size / 1e6:,.1f} MB" if written.size >= 1e5 else f"{written.size / 1e3:.1f} kB"

@@ -133,6 +133,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--steps", type=_steps, metavar="N", help="with --check, end the run after N steps")
     add("--catch", action="append", default=[], type=_catch, metavar="KIND", help="also stop at this finding, or all")
     add("--no-pause", action="store_true", help="do not stop at the first call")
+    add("--save", metavar="FILE.tdb", help="save when the run ends, with a fingerprint of each step for diff")
     add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
     add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="off: look for no NaN or loop fault")
     add("--record", action="store_true", help="keep tensors at every step, not only while stepping")

@@ -143,7 +143,7 @@ class LineMode:
         findings = result.data.get("findings", [])
         if any(finding.kind == "exception" and finding.severity == "note" for finding in findings):
             raise Refusal("the model failed on a guessed input, so it was not checked; give its inputs with -i")
-        return int(any(finding.severity != "note" for finding in findings) or bool(result.data.get("first_divergence")))
+        return int(any(finding.severity != "note" for finding in findings)) or _diff_status(result)
 
     def check_script(self) -> int:
         """For `run --check`, once the script has ended or has met its one stop."""
@@ -181,6 +181,11 @@ class LineMode:
         return int(self.failed or status != 0)
 
 
+def _diff_status(result: CommandResult) -> int:
+    runs = result.data.get("runs")
+    return 2 if runs and runs.verdict == "unknown" else int(bool(result.data.get("first_divergence")))
+
+
 def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
     """Returns the exit status. The program is ended, unless it was attached to or is detached from."""
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -206,8 +211,7 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
             leave_program()
         elif keep and verb != "attach":
             print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
-        diverged = verb == "diff" and lines.run("compare", quiet=True).data.get("first_divergence")
-        return 1 if diverged else lines.exit_status()
+        return (verb == "diff" and _diff_status(lines.run("compare", quiet=True))) or lines.exit_status()
     except SystemExit as signalled:
         keep |= signalled.code == 128 + signal.SIGHUP
         return int(signalled.code or 0)

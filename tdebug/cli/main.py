@@ -87,9 +87,9 @@ def _script_options(options: Namespace) -> ScriptOptions:
     argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv or not (options.module or os.path.exists(argv[0])):
         raise Refusal(f"cannot run {argv[0]}: no such file" if argv else "name a script: tdebug run train.py")
-    saved = options.save_on_fault and os.path.abspath(os.path.expanduser(options.save_on_fault))
-    if saved and not os.access(os.path.dirname(saved), os.W_OK):
-        raise Refusal(f"cannot write {options.save_on_fault}: its folder is missing or read-only")
+    saved = _recording_path(options.save_on_fault)
+    if options.save is not None and not options.save.lower().endswith(".tdb"):
+        raise Refusal(f"--save {options.save}: a recording's name must end in .tdb")
     if options.steps and not options.check:
         raise Refusal("--steps is an option of --check; to stop at a step, use: break MODULE if step == N")
     if options.watch == "off" and (options.check or options.catch):
@@ -102,10 +102,20 @@ def _script_options(options: Namespace) -> ScriptOptions:
         pause=not (options.no_pause or options.check or saved),
         watch=options.watch != "off",
         record=options.record,
+        save=_recording_path(options.save),
         save_on_fault=saved,
         check=options.check,
         steps=options.steps,
     )
+
+
+def _recording_path(name: str | None) -> str | None:
+    path = name and os.path.abspath(os.path.expanduser(name))
+    if path and not os.access(os.path.dirname(path), os.W_OK):
+        raise Refusal(f"cannot write {name}: its folder is missing or read-only")
+    if path and os.path.isdir(path):
+        raise Refusal(f"cannot write {name}: it is a folder")
+    return path
 
 
 def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:

@@ -14,6 +14,7 @@ class ScriptOptions(Struct, kw_only=True):
     pause: bool = True
     watch: bool = True
     record: bool = False
+    save: str | None = None
     save_on_fault: str | None = None
     check: bool = False
     steps: int | None = None  # With `check`: end the run after this many.

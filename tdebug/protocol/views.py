@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions, Question
 from tdebug.protocol.tensors import TensorInfo
+from tdebug.protocol.timeline import Reading
 
 Phase = Literal["forward", "backward", "done"]
 When = Literal["before", "after"]
@@ -289,6 +290,7 @@ class Origin(Struct):
 Verdict = Literal["same", "rounding", "inherited", "diverges", "unpaired", "unknown"]
 # How a weight of B differs from A's.
 Relation = Literal["transpose", "permutation", "reshape", "other_weight", "rounded", "shape", "missing", "values"]
+Cause = Literal["data", "random", "weights", "computation"]
 
 
 class Pair(Struct, kw_only=True):
@@ -308,6 +310,8 @@ class Pair(Struct, kw_only=True):
     note: str = ""
     file: str | None = None
     line: int | None = None
+    step: int | None = None  # These two are of two whole runs. The step is A's.
+    cause: Cause | None = None
 
 
 class WeightDifference(Struct, kw_only=True):
@@ -331,9 +335,24 @@ class WeightReport(Struct, kw_only=True):
     not_compared: list[str] = []  # B's that have no partner, or whose elements were not kept.
 
 
+class RunComparison(Struct, kw_only=True):
+    """Two training runs, by the fingerprints of their steps. Every step is counted as A counts it."""
+
+    verdict: Literal["same", "diverges", "unknown"]
+    causes: list[Cause]  # Several if they came about together; none if it is not known.
+    first: int  # Of the steps that both have.
+    last: int
+    offset: int  # A's step less B's.
+    unknown_steps: int  # How many could not be compared in full, before any divergence.
+    first_unknown: int | None
+    losses: dict[str, list[Reading]]  # By side.
+    agreement: dict[str, list[Reading]]  # By part, thinned: 0 where it is the same, 1 unknown, 2 different.
+
+
 class Comparison(Struct):
     first_divergence: Pair | None
     calls: list[Pair]
     notes: list[str]
     weights: WeightReport | None = None
     checkpoints: bool = False  # Whether `calls` holds the keys of two checkpoints.
+    runs: RunComparison | None = None  # If set, there are no `calls`.

@@ -134,6 +134,7 @@ def main_curves(curves: Curves, axis: StepAxis, room: int, log: bool) -> list[Te
     wanted: list[tuple[RunMetric, str]] = [("gradnorm", "gradnorm"), ("lr", "lr"), ("scale", "scale")]
     wanted += [("time", "time"), ("memory", memory), ("time", "evaluation"), ("lr", "lr 1")]
     others = [(metric, name) for metric, name in wanted if name in series.get(metric, {})][: room // 2]
+    others.sort(key=lambda each: [metric for metric, _ in wanted].index(each[0]))  # A metric's series stay together.
     lines = []
     if "loss" in series:
         lines += curve("loss", "loss", series["loss"]["loss"], axis, max(1, min(10, room - len(others))), log)

@@ -6,6 +6,7 @@ A backend is reached through its module, such as `torch.cuda` or `torch.mps`. No
 import itertools
 import random
 import resource
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -137,6 +138,18 @@ class RngState:
         """By "python", "numpy" or the name of a device. They can be compared only within one process."""
         digests = {device: torch_digest(state) for device, state in self._torch.items()}
         return digests | {"python": python_digest(self._python), "numpy": numpy_digest(self._numpy)}
+
+    def checksums(self) -> dict[str, int]:
+        """Of "torch" on the CPU, of every "device" together, of "numpy" and of "python"."""
+        states = [state.numpy().tobytes() for state in self._torch.values()]
+        inner = self._numpy["state"].values()
+        parts = (each.tobytes() if isinstance(each, numpy.ndarray) else str(each).encode() for each in inner)
+        return {
+            "torch": zlib.crc32(states[0]),
+            "device": zlib.crc32(b"".join(states[1:])),
+            "numpy": zlib.crc32(b"".join(parts)),
+            "python": hash(self._python[1]) & 0xFFFFFFFF,
+        }
 
     def as_tensors(self) -> dict[str, Tensor]:
         """In a form that a file can carry to another process."""

@@ -206,6 +206,25 @@ def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return list(found.values())
 
 
+def stored_tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters and the buffers that `state_dict` would hold, but for lazy ones. None of its hooks run."""
+    parameters: list[Tensor] = [parameter for _, parameter in named_parameters(root)]
+    buffers = [
+        buffer
+        for module in root.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+    lazy = nn.parameter.is_lazy
+    return [each for each in parameters if not lazy(each)], [each for each in buffers if not lazy(each)]
+
+
+def end_to_end(tensors: list[Tensor]) -> Tensor:
+    """The elements of tensors of one dtype and device, in index order. One that is contiguous is not copied."""
+    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return flat
+
+
 def dense_bytes(tensor: Tensor) -> int:
     """0 for a sparse tensor, of which `nbytes` raises."""
     return tensor.nbytes if tensor.layout is torch.strided else 0

@@ -1,5 +1,7 @@
 """All the figures that a run keeps across its steps, and their form in a file."""
 
+from dataclasses import replace
+
 import numpy
 
 from tdebug.protocol.timeline import LAYER_METRICS, RUN_METRICS, Reading, RunMetric
@@ -39,8 +41,9 @@ class Timeline:
 
     def as_saved(self) -> schema.Timeline:
         table = self.layers
+        samples = [replace(each, figures=dict(each.figures)) for each in list(table.samples)]  # Before their layers.
         return schema.Timeline(
-            [schema.Curve(*key, curve.readings, curve.thinned_until) for key, curve in self.curves.items()],
+            [schema.Curve(*key, curve.readings, curve.thinned_until) for key, curve in list(self.curves.items())],
             [
                 schema.Layer(layer.root, layer.module, layer.parameter, layer.classes, column in table.estimated)
                 for column, layer in enumerate(table.layers)
@@ -49,7 +52,7 @@ class Timeline:
                 schema.Sample(
                     each.step, each.jump, {name: row.astype(_STORED).tobytes() for name, row in each.figures.items()}
                 )
-                for each in table.samples
+                for each in samples
             ],
             self.notes,
             self.asynchronous,

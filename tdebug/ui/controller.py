@@ -175,6 +175,8 @@ class MainController:
         workspace, finding = self.workspace, stop.finding
         if status.kind == "diff" and not self._has_stopped:
             workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.diff, True, True
+        elif status.kind == "saved" and stop.call is None and status.losses and not self._has_stopped:
+            workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.training, True, True
         self._has_stopped, self._end_shown = True, self._debuggee.current.ended
         workspace.go_to_call(finding.call if finding and finding.call is not None else stop.call)
         if finding and status.kind != "diff":

@@ -62,7 +62,7 @@ def test_bash_completion():
         tdebug("completion", "bash").stdout
         + '\nCOMP_WORDS=(tdebug run --sa); COMP_CWORD=2; _tdebug; echo "${COMPREPLY[@]}"'
     )
-    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--save-on-fault\n"
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--save --save-on-fault\n"
 
 
 def test_importing_is_light():

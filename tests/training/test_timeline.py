@@ -282,3 +282,48 @@ def test_it_holds_little_of_the_device(train, sim):
         return sim.peak.value - before
 
     assert peak(lambda script: train(script, pause=False)) <= peak(lambda script: script()) + 12 * MIB
+
+
+def test_accumulation_a_scaler_two_optimizers_and_evaluation_together(train):
+    model, expected = network(), {}
+
+    def note(metric, name, step, value):
+        expected.setdefault(metric, {}).setdefault(name, {})[step] = float(value)
+
+    def script():
+        optimizers = [torch.optim.Adam(model[0].parameters(), 0.01), torch.optim.SGD(model[1:].parameters(), 0.1)]
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=3)
+        for step in range(60):
+            with torch.autocast("cpu"):
+                out = model(torch.randn(16, 4))
+            loss = square(out.float() - 1) / 3
+            scaler.scale(loss).backward()
+            note("loss", "loss", step, loss)
+            note("scale", "scale", step, scaler.get_scale())
+            note("out", "Sequential", step, out.float().square().mean().sqrt())
+            before = {name: each.detach().clone() for name, each in model.named_parameters()}
+            norms = {name: each.grad.norm() / scaler.get_scale() for name, each in model.named_parameters()}
+            note("gradnorm", "gradnorm", step, math.hypot(*norms.values()))
+            for name, optimizer in zip(("lr", "lr 1"), optimizers) if step % 3 == 2 else ():
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+                note("lr", name, step, optimizer.param_groups[0]["lr"])
+            for name, weight in before.items():
+                note("grad", name, step, norms[name])
+                note("weight", name, step, weight.norm())
+                note("update", name, step, (model.get_parameter(name) - weight).norm() / weight.norm())
+            if step % 3 == 2:
+                scaler.update()
+            if step % 2:
+                with torch.no_grad():
+                    model.eval()(100 * torch.randn(5, 4))
+                model.train()
+
+    run = train(script, pause=False)
+    for metric, series in expected.items():
+        found = by_step(run, metric)
+        for name, figures in series.items():
+            assert len(found[name]) >= (10 if metric in ("update", "grad", "weight", "out") else len(figures))
+            assert found[name] == pytest.approx({step: figures[step] for step in found[name]}, rel=1e-4)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tdebug.protocol import requests, wire
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Comparison, Diagnosis, Finding, Pair, SkippedCheck
+from tdebug.protocol.views import Comparison, Diagnosis, Finding, Pair, RunComparison, SkippedCheck
 from tests.ui import sample
 
 TO_THE_END = ["c", "c"]
@@ -89,6 +89,22 @@ def test_diff(tiny, screen, golden, monkeypatch):
     answer_with(monkeypatch, screen, replies)
     screen.app.call_from_thread(screen.app.controller.show, screen.workspace.diff)
     golden("diff", screen.press("z").press(".").box("detail"))
+
+
+def test_diff_of_two_runs(screen, golden, monkeypatch):
+    first = Pair(module=None, other=None, verdict="diverges", note="The inputs differ.", step=30, cause="data")
+    losses = {
+        "A": [(step, 8 / (step + 4)) for step in range(60)],
+        "B": [(step, 8 / (step + 4) + max(0, step - 29) / 100) for step in range(20, 60)],
+    }
+    agreement = {
+        name: [(step, 2.0 * (step >= at)) for step in range(20, 60)] for name, at in (("data", 30), ("weights", 31))
+    }
+    shared = {"first": 20, "last": 59, "offset": 20, "unknown_steps": 0, "first_unknown": None}
+    runs = RunComparison(verdict="diverges", causes=["data"], losses=losses, agreement=agreement, **shared)
+    answer_with(monkeypatch, screen, {requests.ReadComparison: Comparison(first, [], [], runs=runs)})
+    screen.app.call_from_thread(screen.app.controller.show, screen.workspace.diff)
+    golden("diff-runs", screen.press("z").press("d", "down", "enter").box("detail"))
 
 
 def test_output(screen, golden):

@@ -10,6 +10,7 @@ from typing import NoReturn
 from tdebug.agent.process.program import Program
 from tdebug.agent.session import Session
 from tdebug.agent.target import RestartMethod, Target
+from tdebug.agent.targets.run_file import RunFile
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
 from tdebug.protocol import requests
@@ -27,6 +28,7 @@ class ScriptTarget(Target):
         super().__init__(program)
         assert program.launch.script is not None
         self._options, self.session = program.launch.script, Session(self)
+        self._file = RunFile(self.session, self._own_path(self._options.save)) if self._options.save else None
         internals.lengthen_collective_timeouts(COLLECTIVE_TIMEOUT)
         os.register_at_fork(after_in_child=lambda: self.session.run.hooks.remove())
 
@@ -39,6 +41,8 @@ class ScriptTarget(Target):
         run = session.start(settings, main_thread or threading.main_thread().ident)
         run.controller.start("continue", awaits_first_stop=options.pause)
         run.hooks.install()
+        if self._file:
+            self._file.begin()
 
     def returned(self) -> None:
         """The script has run to its end. A check that was still waiting for a device may yet stop it."""
@@ -59,22 +63,30 @@ class ScriptTarget(Target):
         session, recording = self.session, self.session.recording
         session.run.hooks.remove()
         session.server.publish(step=session.run.engine.loop.step)
-        if not session.server.has_clients:
+        if not (session.server.has_clients or self._file):
             return
         calls = [recording.calls[call] for call in recording.top_level]
         last = next((call for call in reversed(calls) if call.kind == "module"), calls[-1] if calls else None)
         event = Event(last.id, "done", "after") if last else None
         recording.events += [event] if event else []
+        if session.run.fingerprints:
+            with internals.Quiet():
+                session.run.fingerprints.finish()
         session.run.engine.pause(StopPoint("exit", event, status=status))
 
     def will_pause(self, stop: StopPoint) -> bool:
+        if self._file and (stop.reason == "exit" or self.session.recording.failure):
+            self._file.complete()
         if stop.reason == "fault" and self._options.save_on_fault:
-            self._save_and_end(stop, Path(self._options.save_on_fault))
-        return True
+            self._save_and_end(stop, self._own_path(self._options.save_on_fault))
+        return stop.reason != "exit" or self.session.server.has_clients
+
+    def _own_path(self, name: str) -> Path:
+        rank = self.session.server.status.rank
+        return Path(name) if rank is None else Path(name).with_suffix(f".rank{rank}.tdb")
 
     def _save_and_end(self, stop: StopPoint, path: Path) -> NoReturn:
-        rank, finding = self.session.server.status.rank, stop.finding
-        path = path if rank is None else path.with_suffix(f".rank{rank}.tdb")
+        finding = stop.finding
         try:
             outcome = self.session.answer(requests.Save(os.fspath(path)))
         except Refusal as refusal:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from tdebug.recording.steps import ROW
+
 Frozen = Any  # Nested arguments, as `nesting.pack` writes them.
 Shape = tuple[int, ...]
 Edge = tuple[int, int]
@@ -227,6 +229,16 @@ class Timeline(Struct):
             raise ValueError("a sample of the timeline does not fit its layers")
 
 
+class Fingerprints(Struct):
+    rows: bytes  # A `steps.ROW` for each step from 0.
+    final: tuple[int, int] | None  # Of the parameters and the buffers, as the script ended.
+    cut_short: bool  # Whether the run had steps after these.
+
+    def __post_init__(self) -> None:
+        if len(self.rows) % ROW.itemsize:
+            raise ValueError("the fingerprints end in part of a step")
+
+
 MODEL_SEPARATOR = "  "  # Between the name, mode, device and dtype in `Scene.model`.
 
 
@@ -246,6 +258,7 @@ class Scene(Struct, kw_only=True):
     losses: list[tuple[int, float, float, float]] = []  # Step, least, greatest and last.
     gradient_norms: list[tuple[int, float, float, float]] = []
     timeline: Timeline | None = None
+    fingerprints: Fingerprints | None = None
 
 
 class Index(Struct, kw_only=True):

@@ -7,7 +7,7 @@ from rich.text import Text
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Comparison
-from tdebug.render import pictures, tensors
+from tdebug.render import pictures, tensors, two_runs
 from tdebug.render.comparison import divergence, error_plot, pair_heading, pair_row
 from tdebug.render.text import DIM, fit, flow, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
@@ -23,10 +23,19 @@ class DiffState(ListState):
 class DiffPane(ListPane[DiffState]):
     name = "Diff"
 
+    @property
+    def mode(self) -> str:
+        return "runs" if self.state.comparison and self.state.comparison.runs else "diff"
+
     @staticmethod
     def draw(snapshot: Snapshot[DiffState]) -> Drawing[DiffState]:
         state, width, height = snapshot.state, snapshot.width, snapshot.height
         comparison = state.comparison or snapshot.ask(requests.ReadComparison())
+        if runs := comparison.runs:
+            lines = two_runs.verdict(comparison, runs, width)
+            lines += [Text()] if height > 24 else []
+            lines += two_runs.curves(comparison, runs, width, height - len(lines), snapshot.terminal)
+            return Drawing(lines, replace(state, comparison=comparison))
         cursor = state.cursor if state.comparison else replace(state.cursor, row=_first_divergence(comparison))
         cursor = cursor.fitted(len(comparison.calls), max(3, height // 5))
         lines = [*_overview(snapshot, comparison), pair_heading(comparison, width)]

@@ -17,7 +17,7 @@ from tdebug.agent.targets.diff.sharing import SideName, extras
 from tdebug.agent.targets.diff.worker import Failed, Progress, Recorded, RecordRequest, Reply
 from tdebug.agent.targets.file import FileTarget
 from tdebug.agent.targets.saved import stand_in
-from tdebug.diff import Difference, Side, compare_runs
+from tdebug.diff import Difference, Side, compare_runs, compare_steps
 from tdebug.diff.tolerances import UserTolerance
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.launch import DiffOptions
@@ -60,6 +60,14 @@ def compare_sides(
     runs: dict[SideName, tdb.Saved], replies: dict[SideName, Recorded], diff: DiffOptions, notes: list[str]
 ) -> Difference:
     """`replies` are from the workers. A side that was a recording from the start has none."""
+    if all(run.scene.fingerprints and run.scene.fingerprints.rows for run in runs.values()):
+        return _compare_whole_runs(runs, diff)
+    for name, run in runs.items():
+        if name not in replies and not run.recording.calls:
+            raise Refusal(f"{name} holds no calls, and the two do not both have the fingerprints of run --save")
+    if not replies and any(run.scene.step for run in runs.values()):
+        steps = f"A's step {runs['A'].scene.step:,} and B's step {runs['B'].scene.step:,}"
+        notes = [*notes, f"Only the calls kept at {steps} are compared. For every step, make both with run --save."]
     sides = {
         name: Side(run.recording, extras(run, "weight/"), replies[name].tf32 if name in replies else devices.ALL_TF32)
         for name, run in runs.items()
@@ -72,6 +80,16 @@ def compare_sides(
         return compare_runs(
             sides["A"], sides["B"], diff.renames, UserTolerance.of(diff.rtol, diff.atol), sharing, notes
         )
+
+
+def _compare_whole_runs(runs: dict[SideName, tdb.Saved], diff: DiffOptions) -> Difference:
+    if diff.renames or diff.rtol is not None or diff.atol is not None:
+        raise Refusal("--map, --rtol and --atol do not apply to the fingerprints of two runs, which match or do not")
+    difference = compare_steps(runs["A"].scene, runs["B"].scene)
+    for name, run in runs.items():
+        if failure := run.recording.failure:
+            difference.comparison.notes.append(f"{name} ends in a {failure.type}.")
+    return difference
 
 
 def _cache_size(session: Session) -> int:

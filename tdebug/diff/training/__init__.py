@@ -1,0 +1,1 @@
+"""Compares two whole training runs, by the fingerprints of their steps."""
