@@ -24,7 +24,7 @@ class Line(NamedTuple):
 @dataclass
 class Parameters:
     names: list[str]
-    module: ModuleInfo | None  # That of the first.
+    module: ModuleInfo | None  # The innermost that holds them all.
     elements: int
 
     def __str__(self) -> str:

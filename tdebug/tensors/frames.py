@@ -51,6 +51,7 @@ def is_model_file(file: str) -> bool:
     return is_installed_file(file) or file.startswith(_SAMPLES) or not file.startswith(_STANDARD)
 
 
+@cache
 def is_user_file(file: str) -> bool:
     """Whether it is a file that the user can be expected to edit."""
     return is_model_file(file) and not is_installed_file(file) and not file.startswith("<")

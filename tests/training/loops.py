@@ -192,6 +192,21 @@ def cleared_through_data(device):
 
 
 @healthy
+def gradients_are_copied_in_from_a_twin(device):
+    model, twin = mlp(device), mlp(device)
+    optimizer = SGD(model.parameters(), 0.01)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for _ in range(8):
+        twin.zero_grad()
+        loss_of(twin, device).backward()
+        for parameter, other in zip(model.parameters(), twin.parameters()):
+            parameter.grad.data.copy_(other.grad)
+        optimizer.step()
+        twin.load_state_dict(model.state_dict())
+
+
+@healthy
 def gradients_decay_on_purpose(device):
     model = mlp(device)
     optimizer = SGD(model.parameters(), 0.01)
@@ -611,6 +626,17 @@ def the_script_calls_a_method_other_than_forward(device):
             model.loss(batch(device)[0])
 
 
+@faulty("training-in-eval")
+@cpu_only
+def a_compiled_model_is_left_in_eval(device):
+    model = torch.compile(mlp(device, nn.Dropout(0.2)), backend="eager")
+    optimizer = Adam(model.parameters())
+    for _ in range(2):
+        for _ in range(4):
+            update(optimizer, model(batch(device)[0]).square().mean())  # here
+        score(model, device)
+
+
 @noted("training-in-eval")
 def statistics_are_frozen_for_the_last_epoch(device):
     model = mlp(device, nn.BatchNorm1d(8))
@@ -1019,6 +1045,15 @@ def validation_losses_are_kept_with_their_graphs(device):
 
 
 @healthy
+def each_member_of_an_ensemble_keeps_its_latest_loss(device):
+    models, latest = [mlp(device) for _ in range(14)], {}
+    optimizers = [Adam(model.parameters()) for model in models]
+    for member in [*range(14)] * 2:
+        latest[member] = loss_of(models[member], device)
+        update(optimizers[member], latest[member])
+
+
+@healthy
 def losses_are_detached_or_few(device):
     model, history, recent = mlp(device), [], collections.deque(maxlen=5)
     optimizer = Adam(model.parameters())
@@ -1204,8 +1239,22 @@ def eps_is_zero_in_float16(device):
 def the_rate_becomes_nan(device):
     model = mlp(device)
     optimizer = SGD(model.parameters(), 0.01)
-    for step in range(6):
-        optimizer.param_groups[0]["lr"] = 0.01 if step < 3 else float("nan")
+    for step in range(53):
+        optimizer.param_groups[0]["lr"] = 0.01 if step < 50 else float("nan")
+        optimizer.zero_grad()
+        loss_of(model, device).backward()
+        optimizer.step()  # here
+
+
+@faulty("nonfinite-update")
+def bad_state_is_loaded_late(device):
+    model = mlp(device)
+    optimizer = Adam(model.parameters())
+    fit(model, optimizer, device, 50)
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["exp_avg_sq"].neg_()
+    optimizer.load_state_dict(saved)
+    for _ in range(3):
         optimizer.zero_grad()
         loss_of(model, device).backward()
         optimizer.step()  # here

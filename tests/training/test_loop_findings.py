@@ -61,6 +61,11 @@ def test_catch_stops_at_the_update_that_makes_it_certain(train, kind):
     assert (stop["reason"], stop["step"], stop["finding"]["kind"]) == ("fault", 3, "stale-gradient")
 
 
+@pytest.mark.parametrize(("name", "module"), [("never_cleared", ""), ("a_layer_is_replaced", "2")])
+def test_the_module_is_the_one_that_holds_all_the_parameters(train, name, module):
+    assert findings_of(train, name, loops.FAULTY[name][1], "cpu")[0]["module"] == module
+
+
 def test_layers_in_a_plain_list_are_named(train):
     def script():
         model = loops.mlp("cpu")

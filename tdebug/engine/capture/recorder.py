@@ -95,7 +95,9 @@ class Recorder:
 
     def enter(self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Returns the autograd sequence number at which the call starts."""
-        call.training = module.__dict__.get("training", False)
+        if (training := module.__dict__.get("training")) is None:  # A compiled wrapper asks its model.
+            training = internals.is_compiled(module) and module.training
+        call.training = training
         call.args = freeze(args, self.passing)
         if kwargs:
             call.kwargs = freeze(kwargs, self.passing)

@@ -59,6 +59,16 @@ def owned_parameters(root: nn.Module) -> list[tuple[nn.Module, Tensor]]:
     return [(module, parameter) for module in root.modules() for parameter in module.parameters(recurse=False)]
 
 
+def _common_module(weights: list[tuple[ModuleTree, str]]) -> ModuleInfo | None:
+    """The innermost that holds all of them, if they are of one model."""
+    if len({tree for tree, _ in weights}) != 1:
+        return None
+    around = (
+        each for each in weights[0][0].infos if all(f".{name}".startswith(f".{each.path}.") for _, name in weights)
+    )
+    return max(around, key=lambda info: len(info.path), default=weights[0][0].infos[0])
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -179,17 +189,13 @@ class LoopContext(Observer):
 
     def describe(self, parameters: Sequence[Tensor]) -> Parameters:
         """It is slow, so call it only for a finding."""
-        known: dict[int, tuple[str, ModuleInfo | None]] = {}
-        trees = [tree for tree in self.engine.modules.trees() if tree.parameters]
-        for tree in sorted(trees, key=lambda tree: len(tree.infos)):
-            infos = {info.path: info for info in tree.infos}
-            for name, parameter in named_weights(tree):
-                known[id(parameter)] = (
-                    name if len(trees) == 1 else f"{tree.name}/{name}",
-                    infos.get(name.rpartition(".")[0]),
-                )
-        found = [known.get(id(each)) or (f"a tensor of shape {list(each.shape)}", None) for each in parameters]
-        return Parameters([name for name, _ in found], found[0][1], sum(each.numel() for each in parameters))
+        trees = sorted((tree for tree in self.engine.modules.trees() if tree.parameters), key=lambda t: len(t.infos))
+        known = {id(each): (tree, name) for tree in trees for name, each in named_weights(tree)}
+        names = [f"a tensor of shape {list(each.shape)}" for each in parameters]
+        found = {place: known[id(each)] for place, each in enumerate(parameters) if id(each) in known}
+        for place, (tree, name) in found.items():
+            names[place] = name if len(trees) == 1 else f"{tree.name}/{name}"
+        return Parameters(names, _common_module([*found.values()]), sum(each.numel() for each in parameters))
 
     def attempt(self, work: Callable[[], object]) -> None:
         """For work on a device that nothing waits for. It is left undone if the device is full or has failed."""

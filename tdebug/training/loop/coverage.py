@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from tdebug.diagnosis.rules.loop import not_optimized
 from tdebug.diagnosis.rules.loop.not_optimized import LeftOut
+from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Pass
@@ -29,7 +30,8 @@ SURVEY_PASSES = 4  # In a row, since a GAN's passes reach different models.
 SURVEY_EVERY = 128
 SHAPE_LIMIT = 64
 GROUP_LIMIT = 16
-Group = tuple[int, OptimizerRecord | None]  # A model's id, and the optimizer that holds them but has not stepped.
+# A model, and the optimizer that holds them but has not stepped.
+Group = tuple[ModuleTree | None, OptimizerRecord | None]
 
 
 @dataclass
@@ -50,6 +52,7 @@ class CoverageObserver(Observer):
         self._never_stepped: dict[Group, LeftOut] = {}
         self._changing: set[int] = set()  # The script changes these by hand.
         self._trained: set[int] = set()  # Those that were ever in an optimizer that stepped.
+        self._ids: dict[ModuleTree, set[int]] = {}  # Of each model's parameters.
         self._members: set[int] = set()  # Those that were ever seen in a model.
         self._frozen: set[int] = set()  # Those that were ever seen without `requires_grad`.
         self._shapes: set[tuple[int, ...]] = set()  # For each kind of pass: how many gradients, and which models.
@@ -89,16 +92,22 @@ class CoverageObserver(Observer):
             self._context.findings.report(not_optimized.judge_idle(evidence, ended=True), subject=group)
         return ()
 
-    def _models(self) -> dict[int, list[Tensor]]:
-        """The parameters that each model has now. Those that only the loss uses are under 0."""
+    def _models(self) -> dict[ModuleTree | None, list[Tensor]]:
+        """The parameters that each model has now. Those that only the loss uses are under None."""
         engine = self._context.engine
-        models: dict[int, list[Tensor]] = {}
+        for gone in [tree for tree in self._ids if tree.root() is None]:  # New parameters may take their ids.
+            ids = self._ids.pop(gone)
+            self._changing, self._frozen = self._changing - ids, self._frozen - ids
+            self._suspects = {group: each for group, each in self._suspects.items() if group[0] is not gone}
+        models: dict[ModuleTree | None, list[Tensor]] = {}
         seen: set[int] = set()
         for tree in sorted(engine.modules.trees(), key=lambda tree: -len(tree.parameters)):
-            models[id(tree)] = [each for _, each in named_weights(tree) if id(each) not in seen]
-            seen.update(map(id, models[id(tree)]))
+            models[tree] = [each for _, each in named_weights(tree) if id(each) not in seen]
+            if ids := set(map(id, models[tree])):
+                self._ids[tree], seen = ids, seen | ids
+        self._members |= seen
         leaves = engine.recorder.graph.leaves.values()
-        return {**models, 0: [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in seen]}
+        return {**models, None: [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in seen]}
 
     def _holders(self) -> dict[int, OptimizerRecord]:
         """By the id of a parameter. An optimizer that has stepped comes before one that has not."""
@@ -109,7 +118,6 @@ class CoverageObserver(Observer):
         context, holders = self._context, self._holders()
         groups: dict[Group, list[Tensor]] = {}
         for model, parameters in self._models().items():
-            self._members.update(map(id, parameters) if model else ())
             for each in parameters:
                 holder = holders.get(id(each))
                 if not each.requires_grad:

@@ -68,7 +68,8 @@ class GraphObserver(Observer):
         counted = [(_count_updates(holder, starts, stepped), holder) for holder in holders(list(user_frames()))]
         # Of several that reach the same graphs, the one with the fewest nodes of its own is the source.
         (updates, _), holder = max(counted, key=lambda pair: (pair[0][0], -pair[0][1]), default=((0, 0), None))
-        if holder and updates >= graph_kept.UPDATES:
+        # Each member of an ensemble may keep its latest loss.
+        if holder and updates >= graph_kept.UPDATES + len(pairs[1:]):
             kept = graph_kept.KeptGraphs(holder.name, updates, holder.bounded, script_line())
             trace = LineTrace(lambda: max(map(internals.sequence_number, holder.nodes()), default=0))
             self._suspect, self._next_search = (kept, trace, self._updates + TRACED_UPDATES), 1 << 62

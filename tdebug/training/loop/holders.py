@@ -73,7 +73,9 @@ def has_attributes(item: object) -> bool:
 
 def _nodes_in(held: object) -> list[Any]:
     items = _contents(held)
-    records = [item for item in items if item is not held and has_attributes(item)]
+    records = [
+        item for item in items if item is not held and has_attributes(item) and not issubclass(type(item), nn.Module)
+    ]
     items += [field for record in records for field in attributes_of(record).values()]
     return [node for item in items if (node := _node_of(item)) is not None]
 

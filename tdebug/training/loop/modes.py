@@ -65,7 +65,6 @@ class _Model:
     from_scratch: bool  # Its weights were not loaded.
     in_eval: bool = False
     switched: Line | None = None
-    first_in_eval: tuple[Call, Line] | None = None  # Until it is known what that call was for.
     evaluation: Line | None = None
     training_line: Line | None = None  # Of a call in eval mode with gradients, since its last update.
     called_in_train: bool = False  # The same in training mode.
@@ -111,6 +110,8 @@ class TrainingModeObserver(Observer):
     def __init__(self, context: LoopContext, models: Models) -> None:
         self._context, self._models = context, models
         self._latest_switch: tuple[weakref.ref[nn.Module], Line] | None = None
+        # Until it is known what each of those calls was for.
+        self._first_in_eval: weakref.WeakKeyDictionary[_Model, tuple[Call, Line]] = weakref.WeakKeyDictionary()
 
     def mode_set(self, module: nn.Module) -> None:
         line = script_line()
@@ -130,18 +131,17 @@ class TrainingModeObserver(Observer):
         if not model.in_eval:
             if self._latest_switch and self._latest_switch[0]() is model.module():
                 model.switched = self._latest_switch[1]
-            model.in_eval, model.first_in_eval, model.evaluation = True, (call, script_line()), None
+            model.in_eval, model.evaluation, self._first_in_eval[model] = True, None, (call, script_line())
         if call.grad_enabled and model.streak < training_in_eval.UPDATES:
             model.training_line = script_line()
         return ()
 
     def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
-        for _, model in self._models.all():
-            if model.first_in_eval:
-                (call, line), model.first_in_eval = model.first_in_eval, None
-                recording = self._context.engine.recording
-                trained = recording.get(call.id) and was_backpropagated(recording, call.outputs())
-                model.evaluation = None if trained else line
+        recording = self._context.engine.recording
+        while self._first_in_eval:
+            model, (call, line) = self._first_in_eval.popitem()
+            trained = recording.get(call.id) and was_backpropagated(recording, call.outputs())
+            model.evaluation = None if trained else line
         return ()
 
     def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:

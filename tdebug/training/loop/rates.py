@@ -92,9 +92,8 @@ class _Window:
 
     rate: float | None
     updates: int = 0
-    samples: dict[int, tuple[Tensor, Tensor, Tensor]] = field(
-        default_factory=dict
-    )  # Values, has gradient, is the same.
+    # Values, whether each has a gradient, and whether each is the same.
+    samples: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
 
 class RoundingObserver(Observer):
@@ -108,9 +107,8 @@ class RoundingObserver(Observer):
         record, history = self._context.record_of(optimizer), self._rates.history(optimizer)
         window, rate = self._windows.get(record), history.rate if history.updates else None
         skips = hasattr(optimizer, "found_inf") and record.updates <= SKIPPED_AT_FIRST
-        if (
-            skips or (history.is_low and rate is not None) or isinstance(optimizer, LBFGS)
-        ):  # It may converge in one step.
+        may_have_converged = isinstance(optimizer, LBFGS)  # It can do so in one step.
+        if skips or may_have_converged or (history.is_low and rate is not None):
             return ()
         done = window is not None and window.updates > update_lost.UPDATES
         if window is None or (rate or 0) > (window.rate or 0) * (2 if done else 1):

@@ -67,10 +67,9 @@ class StaleObserver(Observer):
         left, parameters = self._left.pop(record, None), parameters_of(optimizer)
         now = _stamps(parameters)
         if left and not (left.source and left.source[0].reached):
-            # A gradient that the script has assigned since is its own.
-            kept = [
-                p for p in parameters if id(p) in left.stamps and now.get(id(p), (0, 0))[0] == left.stamps[id(p)][0]
-            ]
+            # A gradient that the script has assigned since, or that no pass ever reached, is its own.
+            same = {key for key, stamp in left.stamps.items() if key in now and now[key][0] == stamp[0]}
+            kept = [each for each in parameters if id(each) in same and id(each) in record.ever_reached]
             context.afterwards(
                 partial(self._judge, record, left, kept, context.backward_line, context.engine.loop.step)
             )

@@ -1,12 +1,13 @@
-"""Checks that the weights are still finite after each optimizer step."""
+"""Checks that the weights are still finite after an optimizer's step."""
 
 import math
 import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from tdebug.diagnosis.rules.loop import nonfinite_update
 from tdebug.engine.observer import Observer
@@ -14,6 +15,8 @@ from tdebug.protocol.views import Finding
 from tdebug.tensors.layout import dense_parts
 from tdebug.tensors.statistics import all_finite, norms_by_device, summarize
 from tdebug.training.loop.context import LoopContext, OptimizerRecord, parameters_of
+
+_FACTORS = ("lr", "eps", "momentum", "weight_decay")
 
 
 class UpdateObserver(Observer):
@@ -23,9 +26,17 @@ class UpdateObserver(Observer):
         self._context, self._gradients_were_finite = context, gradients_were_finite
         # Whether each optimizer's weights were finite at the latest look.
         self._finite: weakref.WeakKeyDictionary[OptimizerRecord, bool] = weakref.WeakKeyDictionary()
+        self._unseen: weakref.WeakSet[OptimizerRecord] = weakref.WeakSet()  # Their latest update was not looked at.
+        # The id of each one's state, which `load_state_dict` replaces.
+        self._states: weakref.WeakKeyDictionary[OptimizerRecord, int] = weakref.WeakKeyDictionary()
 
     def optimizer_began(self, optimizer: Optimizer, frame: FrameType | None) -> Iterable[Finding]:
-        if not self._context.record_of(optimizer).updates:
+        record = self._context.record_of(optimizer)
+        same_state, self._states[record] = self._states.get(record) == id(optimizer.state), id(optimizer.state)
+        if same_state and not self._context.examining and _keeps_weights_finite(optimizer):
+            self._unseen.add(record)
+        elif not record.updates or record in self._unseen:
+            self._unseen.discard(record)
             self._look(optimizer, may_blame=False)
         return ()
 
@@ -33,7 +44,7 @@ class UpdateObserver(Observer):
         may_blame, record = self._gradients_were_finite(), self._context.record_of(optimizer)
         if record.updates == 1 and record in self._finite and _divides_by_zero(optimizer):
             self._judge(optimizer, may_blame, self._context.engine.loop.step)
-        else:
+        elif record not in self._unseen:
             self._look(optimizer, may_blame)
         return ()
 
@@ -73,6 +84,16 @@ class UpdateObserver(Observer):
             parameters=len(bad),
             bad_state=[str(key) for key, held in state.items() if isinstance(held, Tensor) and not all_finite([held])],
         )
+
+
+def _keeps_weights_finite(optimizer: Optimizer) -> bool:
+    """Given finite gradients and sound state. Then reading every weight after every step would be wasted."""
+    return type(optimizer) in (SGD, Adam, AdamW) and all(
+        all(type(group[key]) in (int, float) and 0 <= group[key] <= 1 for key in _FACTORS if key in group)
+        and group.get("eps", 1) >= 1e-20
+        and not any(each.dtype is torch.float16 for each in group["params"])
+        for group in optimizer.param_groups
+    )
 
 
 def _divides_by_zero(optimizer: Optimizer) -> bool:
