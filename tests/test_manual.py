@@ -54,7 +54,7 @@ def test_the_python_example():
 
 
 def test_the_tables_and_links_are_current():
-    assert len(TUTORIAL) == 4 and EXAMPLES
+    assert len(TUTORIAL) == 5 and EXAMPLES
     assert all(path.read_text() == text for path, text in reference.pages()), "run: python -m docs.reference"
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)):

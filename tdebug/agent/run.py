@@ -1,6 +1,7 @@
 """One run of the user's code: its engine and observers, and where the user stands. A restart makes another."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,13 @@ from tdebug.diff import Difference
 from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.engine import Engine, Host, Settings
 from tdebug.engine.hooks.install import Hooks
+from tdebug.engine.replay.past import PastStep
 from tdebug.engine.replay.rerun import Rerun
 from tdebug.engine.state import ActiveCall
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import LOOP_KINDS, MODEL_KINDS, Diagnosis, Finding, SkippedCheck
+from tdebug.protocol.views import LOOP_KINDS, MODEL_KINDS, Diagnosis, Finding, Past, SkippedCheck
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
@@ -28,11 +30,14 @@ from tdebug.training.figures import RunFigures
 from tdebug.training.findings import LiveFindings
 from tdebug.training.fingerprints import Fingerprints
 from tdebug.training.first_batch import FirstBatch
+from tdebug.training.keeping import StepKeeper
 from tdebug.training.loop.context import LoopContext
 from tdebug.training.loop.observers import loop_observers
 from tdebug.training.monitor import NonfiniteMonitor
 from tdebug.training.readings import Readings
+from tdebug.training.recovery import Recovery
 from tdebug.training.sampling import LayerSampler
+from tdebug.training.spikes import SpikeWatch
 from tdebug.training.stopwatch import Stopwatch
 from tdebug.training.timeline import Timeline
 
@@ -82,15 +87,22 @@ class Run:
         self.monitor = NonfiniteMonitor(engine, self.readings, self.findings, launch)
         self.loop = LoopContext(engine, self.readings, self.findings)
         self._divergence = DivergenceWatch(self.loop, self.readings, self.timeline, self._sampler)
+        self.keeper = StepKeeper(self.loop, self.timeline, launch.script.keep_every if launch.script else None)
+        self.recovery = Recovery(self.loop, self.keeper, self.timeline)
+        self.monitor.is_moot = lambda: self.recovery.dropping
+        self.spikes = SpikeWatch(
+            self.loop, launch, self.timeline, self._sampler, self.batches, self.keeper, self.recovery
+        )
+        self._past: PastStep | None = None
+        self.past: Past | None = None
         self.first_batch = (
             FirstBatch(engine, launch) if settings.script and launch.script and launch.script.check else None
         )
-        engine.observers += [RunFigures(*timed), self.monitor, self.readings, self.findings]
-        engine.observers[:0] = [self.first_batch] if self.first_batch else []
-        self.fingerprints: Fingerprints | None = None
-        if settings.watch and settings.script and launch.script and launch.script.save:
-            self.fingerprints = Fingerprints(engine, self.readings)
-            engine.observers.insert(0, self.fingerprints)
+        saves = settings.watch and settings.script and launch.script and launch.script.save
+        self.fingerprints = Fingerprints(engine, self.readings) if saves else None
+        # They are told of each event in this order. `watch` puts more in front.
+        observers = self.fingerprints, self.first_batch, RunFigures(*timed), self.monitor, self.readings, self.findings
+        engine.observers += [each for each in observers if each is not None]
         if settings.watch:
             self.watch()
         self.opened: OpenedModel | None = None
@@ -116,8 +128,15 @@ class Run:
         engine = self.engine
         engine.settings.watch = True
         if engine.settings.script and self.loop not in engine.observers:
-            engine.observers[:0] = [self._stopwatch, self._sampler, self._divergence]
-            engine.observers[:0] = loop_observers(self.loop, self.monitor)
+            engine.observers[:0] = [
+                self.recovery,
+                self.keeper,
+                *loop_observers(self.loop, self.monitor),
+                self._stopwatch,
+                self._sampler,
+                self._divergence,
+                self.spikes,
+            ]
 
     def catch_up(self, fault: Finding | None = None) -> None:
         """Bring the timeline up to this moment, at which the program has stopped. It waits for the device."""
@@ -133,7 +152,8 @@ class Run:
                     self._divergence.overflowed()
 
     def stop_at(self, stop: StopPoint) -> None:
-        self.live = stop  # Where the program is.
+        self.present = stop  # Where the program is.
+        self.live = stop  # The same, or else the end of the step that the user has rewound to.
         self.diagnosed: Diagnosis | None = None
         self.stand_at(stop)
 
@@ -142,7 +162,25 @@ class Run:
         self.handles = Handles()
         self.cache: dict[Any, Any] = {}  # For views that are slow to work out.
 
+    def enter_past(self, step: PastStep, differs: bool, end: StopPoint) -> None:
+        self._past, self.past = step, Past(self.engine.loop.step, differs)
+        self.live, self.diagnosed = end, None
+
+    def leave_past(self) -> None:
+        """Also the history of the present step."""
+        if self._past is not None:
+            self._past.release()
+        self._past = self.past = None
+        self.controller.leave_history()
+        self.stop_at(self.present)
+
+    def surroundings(self) -> AbstractContextManager[None]:
+        """For the paused thread: the recording and the model of the step that the user is in."""
+        return nullcontext() if self._past is None else self._past.entered()
+
     def resume(self) -> None:
+        if self._past is not None:
+            self.leave_past()
         self.stop_at(_RUNNING)  # The stop's frames would keep the program's tensors alive.
 
     def changed(self, tensors: bool = False) -> None:
@@ -166,7 +204,7 @@ class Run:
         return self.recording.get(self.here.event.call if self.here.event else None)
 
     def has_returned(self, call: Call) -> bool:
-        event = self.here.event
+        event = None if self.past else self.here.event
         return call.done and not (event and (event.call, event.phase, event.when) == (call.id, "forward", "before"))
 
     def diagnosis(self) -> Diagnosis:
@@ -190,7 +228,7 @@ class Run:
         settings, fault, launch = self.engine.settings, self.live.finding, self.launch
         if fault and fault.kind in LOOP_KINDS:
             fault = None
-        first = self.first_batch.diagnosis if self.first_batch else None
+        first = self.first_batch.diagnosis if self.first_batch and not self.past else None
         if first and not fault:
             found = first
         else:

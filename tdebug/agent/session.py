@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -27,6 +28,7 @@ from tdebug.tensors.internals import Quiet
 
 EAGER = "--eager runs compiled regions uncompiled, so results may differ from a plain run"
 INTERNAL_ERROR_LIMIT = 20
+_OF_THE_PRESENT = requests.Rewind, requests.DropUpdate, requests.Restart  # Even if the user has rewound.
 
 
 class Session(Host):
@@ -128,7 +130,7 @@ class Session(Host):
         run.stand_at(place)
         for view in self._views.values():
             view.selected = None
-        with Quiet():
+        with Quiet(), run.surroundings():
             stop, model = describe_stop(run, place, status.rank), describe_model(run) or status.model
             stop.displays = self.scope.displays()
         flush_output()
@@ -169,7 +171,7 @@ class Session(Host):
 
     def _serve(self) -> None:
         """Returns when the program is to run. After a script's exit, that is once nobody is attached."""
-        while not (self.run.live.reason == "exit" and (self.leaving or not self.server.has_clients)):
+        while not (self.run.present.reason == "exit" and (self.leaving or not self.server.has_clients)):
             if self.leaving:
                 raise Unwind
             job = self.server.next_job()
@@ -210,8 +212,9 @@ class Session(Host):
         """On the paused thread."""
         if self.server.status.state == "refused" and not isinstance(request, requests.Restart):
             raise Refusal("no model is open")
+        surroundings = nullcontext() if isinstance(request, _OF_THE_PRESENT) else self.run.surroundings()
         try:
-            with Quiet(), devices.errors_as_refusals():
+            with Quiet(), devices.errors_as_refusals(), surroundings:
                 return self._dispatch(request, view or ClientView())
         finally:
             flush_output()
@@ -226,7 +229,7 @@ class Session(Host):
     def _answer_urgent(self, request: Request[Any]) -> Any:
         """On the client's thread, perhaps while the program runs."""
         if isinstance(request, requests.Quit):
-            return self.leave() if self.run.live.reason == "exit" else self.target.quit()
+            return self.leave() if self.run.present.reason == "exit" else self.target.quit()
         if not isinstance(request, requests.Interrupt):
             return self._dispatch(request, ClientView())
         running = self.server.status.state == "running"

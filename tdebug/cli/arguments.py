@@ -67,6 +67,10 @@ def _steps(text: str) -> int:
     return int(text)
 
 
+def _interval(text: str) -> int:
+    return 0 if text == "0" else _steps(text)
+
+
 def _commands_in(name: str) -> list[str]:
     return [line.strip() for line in read_text(name).split("\n") if line.strip() and not line.lstrip().startswith("#")]
 
@@ -137,6 +141,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
     add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="off: look for no NaN or loop fault")
     add("--record", action="store_true", help="keep tensors at every step, not only while stepping")
+    add("--keep-every", type=_interval, metavar="N", help="keep a step for rewind every N steps; 0 keeps none")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     add(
         "argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="the program, as you would give it to python"

@@ -51,6 +51,12 @@ def is_script(sample: str) -> bool:
     return Path(sample).parent.name == "scripts"
 
 
+def run_words(script: str) -> list[str]:
+    """How a sample script is run, which the last line of its docstring may say."""
+    last = (ast.get_docstring(ast.parse(Path(script).read_bytes())) or "").rpartition("\n")[2]
+    return last.split()[1:] if last.startswith("tdebug run") else ["run", "--no-pause"]
+
+
 def list_samples() -> int:
     for name, path in _samples().items():
         summary = (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]

@@ -46,7 +46,7 @@ def _dispatch(verb: str, options: Namespace) -> int:
     if verb in ("attach", "kill"):
         return _attach(verb, options)
     if verb == "demo" and extras.is_script(script := extras.sample(options.target)):
-        verb, defaults = arguments.parse(["run", "--no-pause", script])
+        verb, defaults = arguments.parse([*extras.run_words(script), script])
         options = Namespace(**vars(defaults) | vars(options))
     launch = _launch(verb, options)
     in_lines = verb == "check" or options.batch or options.json or (verb == "run" and options.check)
@@ -94,6 +94,8 @@ def _script_options(options: Namespace) -> ScriptOptions:
         raise Refusal("--steps is an option of --check; to stop at a step, use: break MODULE if step == N")
     if options.watch == "off" and (options.check or options.catch):
         raise Refusal("--check and --catch need the run to be watched, so leave out --watch off")
+    if options.watch == "off" and options.keep_every:
+        raise Refusal("--keep-every needs the run to be watched, so leave out --watch off")
     if options.check and options.commands:
         raise Refusal("--check runs no commands; to run them, use --batch")
     return ScriptOptions(
@@ -104,6 +106,7 @@ def _script_options(options: Namespace) -> ScriptOptions:
         record=options.record,
         save=_recording_path(options.save),
         save_on_fault=saved,
+        keep_every=options.keep_every,
         check=options.check,
         steps=options.steps,
     )

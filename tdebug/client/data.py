@@ -45,7 +45,7 @@ def display_data(evaluation: Evaluation) -> dict[str, Any]:
 def stop_data(stop: Stop) -> dict[str, Any]:
     always = ("reason", "phase", "when", "module", "root", "call", "step", "file", "line")
     data = {name: getattr(stop, name) for name in always}
-    for name in ("op", "rank", "breakpoint", "finding", "status", "message", "history"):
+    for name in ("op", "rank", "breakpoint", "finding", "status", "message", "history", "past", "remedies"):
         if (value := getattr(stop, name)) is not None and value != "" and value is not False:
             data[name] = value
     if stop.displays:

@@ -116,9 +116,22 @@ class Debuggee:
 
     def resume(self, request: Request[None], timeout: float | None) -> bool:
         """Move every paused rank. False if they were still running when the time ran out."""
+        rewound = [rank for rank in self.ranks if rank.status.stop and rank.status.stop.past]
+        if (current := self.current) in rewound and isinstance(request, requests.Resume):
+            self.move_alone(current, request)
+            return True
+        for rank in rewound if current not in rewound else ():
+            self.move_alone(rank, requests.Rewind(None))
         serials = [rank.status.serial for rank in self.ranks]
         self.ask_all(request)
         return self.wait(serials, timeout)
+
+    def move_alone(self, rank: Connection, request: Request[None]) -> None:
+        """For a request after which one rank shows another stop, without running."""
+        serial = rank.status.serial
+        rank.ask(request)
+        with self._condition:
+            self._condition.wait_for(lambda: rank.exited or rank.status.serial > serial)
 
     def interrupt(self) -> None:
         with suppress(Refusal):

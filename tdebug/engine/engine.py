@@ -47,6 +47,16 @@ class ExtraRun:
     recorded: bool  # Whether it goes into the recording. It never stops.
 
 
+@dataclass
+class Scene:
+    """What stands in for the engine's own state while the user looks at an earlier step."""
+
+    recorder: Recorder
+    snapshots: Snapshots
+    loop: TrainingLoop
+    model: Callable[[], torch.nn.Module | None]
+
+
 class Host:
     """What the engine needs of the debugger around it. This one never stops."""
 
@@ -75,6 +85,8 @@ class Engine:
         self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
         self.returning: ActiveCall | None = None  # During `root_returned`: that call, with the program's objects.
         self.last_update = 0  # The calls before this one ran before the optimizer's latest step.
+        self.in_past = False  # Whether a Scene is showing.
+        self._set_aside = 0  # The part of the budget that is not for the recording.
         self._paused_seconds = 0.0
         self._since = internals.next_sequence_number()
         self._notify_start: Callable[[Any], None] | None = None
@@ -98,7 +110,7 @@ class Engine:
     # Recordings
 
     def _start_recording(self, first_call: int, watching: bool) -> None:
-        recording = Recording(self.settings.budget, first_call)
+        recording = Recording(self.settings.budget - self._set_aside, first_call)
         self.recorder = Recorder(recording, self._hook_node, self.loop.step, self._since, watching)
         self.snapshots = Snapshots()
 
@@ -110,6 +122,27 @@ class Engine:
     def return_to(self, recorder: Recorder, snapshots: Snapshots) -> None:
         """Go back to the recording of an earlier step, in which a fault turns out to have begun."""
         self.recorder, self.snapshots = recorder, snapshots
+
+    def set_aside(self, nbytes: int) -> None:
+        self._set_aside = min(nbytes, self.settings.budget)
+        self.recording.store.resize(self.settings.budget - self._set_aside)
+
+    def new_scene(self, step: int) -> Scene:
+        recording = Recording(self.settings.budget - self._set_aside, self.recording.next_call)
+        recorder = Recorder(recording, self._hook_node, step, internals.next_sequence_number(), watching=False)
+        return Scene(recorder, Snapshots(), TrainingLoop(step), self.model)
+
+    @contextmanager
+    def showing(self, scene: Scene) -> Iterator[None]:
+        """Only on the paused thread, which need not be the one that trains."""
+        past = vars(scene) | {"last_update": 0, "in_past": True, "main_thread": threading.get_ident()}
+        present = {name: getattr(self, name) for name in past}
+        vars(self).update(past)
+        try:
+            yield
+        finally:
+            scene.model = self.model
+            vars(self).update(present)
 
     def begin_top_level(self, frame: FrameType | None) -> None:
         """A call or op is about to begin outside any module: perhaps a step too, or a fresh recording."""
@@ -306,6 +339,8 @@ class Engine:
             self.recorder.recording.events.append(event)
             if self.controller.may_stop:
                 self.judge(event, call, active)
+        elif self.in_past:
+            self.recorder.recording.events.append(event)
 
     def judge(self, event: Event, call: Call, active: ActiveCall | None = None) -> None:
         """Stop at the latest event, if there is a reason to."""

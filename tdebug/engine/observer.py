@@ -44,6 +44,9 @@ class Observer:
     def root_began(self, call: Call, tree: ModuleTree) -> None:
         pass
 
+    def update_due(self, optimizer: torch.optim.Optimizer) -> None:
+        """Every stop before its step is over, and its closure, if it has one, has returned."""
+
     def step_ended(self) -> None:
         """Its recording is still the engine's."""
 

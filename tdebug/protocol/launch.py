@@ -16,6 +16,7 @@ class ScriptOptions(Struct, kw_only=True):
     record: bool = False
     save: str | None = None
     save_on_fault: str | None = None
+    keep_every: int | None = None  # None leaves it to tdebug.
     check: bool = False
     steps: int | None = None  # With `check`: end the run after this many.
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
-from tdebug.protocol.timeline import Curves, LayerMap, LayerMetric
+from tdebug.protocol.timeline import Curves, LayerMap, LayerMetric, Recoverable
 from tdebug.protocol.views import (
     Breakpoint,
     CallDetail,
@@ -46,6 +46,26 @@ class Restart(Request[None]):
 class BackwardFrom(Request[None]):
     expression: str
     at: int | None = None
+
+
+class Rewind(Request[None]):
+    step: int | None  # None returns to the present.
+
+
+class ReadRecoverable(Request[Recoverable]):
+    pass
+
+
+class DropUpdate(Request[None]):
+    update: int
+    rollback: int | None  # The kept step to carry on from.
+
+
+class DropUpdateLater(Request[None]):
+    """For a rank that is running, or waiting for one that is paused."""
+
+    update: int
+    rollback: int | None
 
 
 class Interrupt(Request[None]):

@@ -12,6 +12,25 @@ LAYER_METRICS: tuple[LayerMetric, ...] = get_args(LayerMetric)
 TIME_PARTS = ("data", "forward", "backward", "optimizer", "evaluation")
 
 
+class Mark(Struct):
+    """The user changed the run at this step."""
+
+    step: int
+    kind: Literal["skipstep", "rollback"]
+    target: int | None = None  # The step that it was rolled back to.
+
+
+class Recoverable(Struct, kw_only=True):
+    """What one rank can do about `skipstep` and `rollback`. An obstacle is empty if there is none."""
+
+    update: int  # How many updates came before the latest.
+    applied: bool  # Whether the latest is over.
+    ranks: int
+    skip_obstacle: str
+    obstacles: dict[int, str]  # By kept step.
+    problem: str  # Why no step is kept, if none is.
+
+
 class Curves(Struct):
     """The figures of the whole run. A metric's main series has the metric's own name."""
 
@@ -19,6 +38,8 @@ class Curves(Struct):
     thinned_until: int = -1  # Steps up to this one may be missing.
     notes: list[str] = []
     asynchronous: bool = False  # A device works behind the host, so the parts of a step's time are rough.
+    kept: list[int] = []  # The steps that `rewind` can go to.
+    marks: list[Mark] = []
 
 
 class LayerRow(Struct, kw_only=True):

@@ -45,6 +45,7 @@ LOOP_KINDS = (
     "repeated-randomness",
     "nonfinite-update",
     "divergence",
+    "loss-spike",
 )
 FINDING_KINDS = (*MODEL_KINDS, *LOOP_KINDS)
 CATCHABLE = ("nonfinite", "all", *LOOP_KINDS)
@@ -106,6 +107,21 @@ class Evaluation(Struct, kw_only=True):
     notes: list[str] = []
 
 
+class Past(Struct):
+    """The user has rewound to an earlier step."""
+
+    now: int  # The step that the program is in.
+    differs: bool  # Whether it came out otherwise than in the run.
+
+
+class Remedies(Struct):
+    """The ways to carry on from a fault in a training run."""
+
+    skip: bool
+    rollback: int | None  # A kept step from before the fault.
+    urgent: bool  # Whether going on without them lets a NaN or Inf into the weights.
+
+
 class Stop(Struct, kw_only=True):
     reason: Reason
     phase: Phase
@@ -120,6 +136,8 @@ class Stop(Struct, kw_only=True):
     op: str | None = None
     rank: int | None = None
     history: bool = False
+    past: Past | None = None
+    remedies: Remedies | None = None
     breakpoint: int | None = None
     finding: Finding | None = None
     status: int | None = None  # The program's exit status, with reason "exit".

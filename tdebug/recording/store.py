@@ -77,6 +77,10 @@ class Store:
         self._ever += size
         return self._slab
 
+    def resize(self, budget: int) -> None:
+        self.budget, self._most = min(self.budget, budget) if self._largest else budget, budget
+        self._make_room(0)
+
     def leave_room_for(self, nbytes: int) -> None:
         """The program has made a large tensor. Shrink the budget if memory is short: backward needs more like it."""
         self._largest = max(self._largest, nbytes)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +58,8 @@ def freeze(item: Any, capture: Callable[[Tensor], Value], depth: int = 0) -> Any
         return item
     if issubclass(kind, Tensor):
         return capture(item)
+    if issubclass(kind, numpy.number | numpy.bool_):
+        return item.item() if type(item.item()) in _SIMPLE else Opaque(f"<{kind.__name__}>")
     if kind is slice:
         return slice(*freeze((item.start, item.stop, item.step), capture, depth))
     form, parts = _parts(item) if depth < DEPTH_LIMIT else (None, {})

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Origin, SourceText, Stop
+from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Origin, Past, Remedies, SourceText, Stop
 from tdebug.render import tensors
 from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, location, wrap
 
@@ -63,8 +63,22 @@ def stop_heading(stop: Stop, with_step: bool) -> StopHeading:
         step=Text(f"step {stop.step}" if with_step else "", DIM),
         reason=Text(reasons.get(stop.reason, ""), DIM),
         rank=Text("" if stop.rank is None else f"rank {stop.rank}", DIM),
-        history=Text("history" if stop.history else "", SUSPECT),
+        history=_past(stop.past) if stop.past else Text("history" if stop.history else "", SUSPECT),
     )
+
+
+def _past(past: Past) -> Text:
+    said = Text(f"◀ the past (now: step {past.now:,})", f"bold {SUSPECT}")
+    return said.append("  differs from the run", FAULT) if past.differs else said
+
+
+def remedy_lines(remedies: Remedies, width: int, keys: bool = False) -> list[Text]:
+    offers = [("S" if keys else "skipstep", "drops this update")] * remedies.skip
+    if remedies.rollback is not None:
+        step = remedies.rollback
+        offers.append(("U", f"rolls back to step {step:,}") if keys else (f"rollback {step}", "carries on from there"))
+        offers.append(("7", "shows the kept steps") if keys else (f"rewind {step}", "looks at it"))
+    return flow([Text.assemble((name, "bold"), (f" {what}", DIM)) for name, what in offers], width) if offers else []
 
 
 def stop_lines(stop: Stop, width: int, with_step: bool) -> list[Text]:
@@ -73,7 +87,7 @@ def stop_lines(stop: Stop, width: int, with_step: bool) -> list[Text]:
         lines.append(Text("    ").append_text(highlight(stop.source)[0]))
     for info in stop.outputs:
         lines += flow([Text(info.name, "bold"), *tensors.summary(info)], width, "    ")
-    return lines + stop_details(stop, width)
+    return lines + stop_details(stop, width) + (remedy_lines(stop.remedies, width) if stop.remedies else [])
 
 
 def stop_details(stop: Stop, width: int) -> list[Text]:

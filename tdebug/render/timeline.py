@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from tdebug.protocol.timeline import TIME_PARTS, Curves, LayerMap, LayerRow, Reading, RunMetric
+from tdebug.protocol.timeline import TIME_PARTS, Curves, LayerMap, LayerRow, Mark, Reading, RunMetric
 from tdebug.render import steps
 from tdebug.render.steps import FIGURE_WIDTH, Cell, Scale, StepAxis, greatest
 from tdebug.render.text import (
@@ -31,6 +31,7 @@ AVERAGED_STEPS = 32
 BRIDGED_SAMPLES = 4  # Models that take turns miss a few samples each. A longer gap in a row stays empty.
 MULTIPLES = (0.3, 2, 4, 10)  # Where one shade of the map ends and the next begins.
 TITLES = {"update": "update / weight", "grad": "gradient norm", "weight": "weight norm", "out": "output RMS"}
+_MARKS = {"skipstep": "∅", "rollback": "◀"}
 _SHADES = {False: "·░▒▓█", True: ".:+*#"}
 _COLORS = (ACCENT, QUIET, "color(178)", SUSPECT, "color(202)")
 
@@ -141,6 +142,31 @@ def main_curves(curves: Curves, axis: StepAxis, room: int, log: bool) -> list[Te
     for metric, name in others:
         lines += curve(metric, name, series[metric][name], axis, 1, log)
     return lines
+
+
+def kept_steps(curves: Curves, axis: StepAxis) -> list[Text]:
+    """Where `rewind` can go, and where the user has changed the run. At the right is the step that the cursor names."""
+    if not (curves.kept or curves.marks):
+        return []
+    cells: list[Cell] = [(" ", "")] * axis.columns
+    marks = [(mark.step, _MARKS[mark.kind], SUSPECT) for mark in curves.marks]
+    for step, glyph, style in [*((step, "◆", GOOD) for step in curves.kept), *marks]:
+        if axis.first <= step <= axis.last + 1:
+            cells[axis.column_of(step)] = glyph, style
+    column, target = None if axis.cursor is None else axis.column_of(axis.cursor), kept_at(curves, axis)
+    lines = [axis.line(Text("kept"), cells, Text("" if target is None else f"◆ {target:,}"), column)]
+    said = [Text.assemble((f"{_MARKS[mark.kind]} ", SUSPECT), (mark_text(mark), DIM)) for mark in curves.marks[-3:]]
+    return lines + (flow(said, axis.label_width + axis.columns + FIGURE_WIDTH) if said else [])
+
+
+def kept_at(curves: Curves, axis: StepAxis) -> int | None:
+    """The latest kept step that is drawn at or before the cursor."""
+    limit = math.inf if axis.cursor is None else max(axis.cursor, axis.steps_in(axis.column_of(axis.cursor))[-1])
+    return max((step for step in curves.kept if step <= limit), default=None)
+
+
+def mark_text(mark: Mark) -> str:
+    return f"step {mark.step:,} " + ("skipped" if mark.target is None else f"rolled back to {mark.target:,}")
 
 
 def extremes(metric: RunMetric, readings: list[Reading], width: int) -> list[Text]:

@@ -47,6 +47,7 @@ view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 schema_arguments: Callable[[Any], list[Any]] = attrgetter("_schema.arguments")
 version_counter: Callable[[Tensor], int] = attrgetter("_version")  # See `version`.
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+accumulation_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 
 _BUILTIN_NODES = {kind for kind in vars(_C._functions).values() if isinstance(kind, type)} - {AccumulateGrad}
 _HOOK_KINDS = {

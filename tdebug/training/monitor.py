@@ -5,7 +5,7 @@ It checks only the roots' outputs, the loss and the final gradients, and always 
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 
@@ -45,6 +45,7 @@ class _Suspect:
 class NonfiniteMonitor(Observer):
     def __init__(self, engine: Engine, readings: Readings, findings: LiveFindings, launch: Launch) -> None:
         self._engine, self._readings, self._findings, self._launch = engine, readings, findings, launch
+        self.is_moot: Callable[[], bool] = lambda: False  # Whether this step's update is going to be dropped.
         self._suspect: _Suspect | None = None
         self._deliberate: set[int] = set()  # Roots whose NaNs do no harm, by the id of their ModuleInfo.
         self._step = -1
@@ -56,7 +57,7 @@ class NonfiniteMonitor(Observer):
 
     @property
     def active(self) -> bool:
-        return self._launch.catch and self._engine.settings.watch
+        return self._launch.catch and self._engine.settings.watch and not self.is_moot()
 
     def gradients_were_finite(self) -> bool:
         """Whether that is known of those which the optimizer has just applied."""

@@ -100,6 +100,15 @@ def of_gradients(engine: Engine, backward_pass: Pass, leaves: list[Tensor]) -> F
     return finding
 
 
+def record_step(engine: Engine, backward_pass: Pass) -> None:
+    """Record inside this step's roots, for the user to look at. The pass may be one that has only begun."""
+    for snapshot in engine.snapshots.watched()[::-1][:REPEAT_LIMIT]:
+        if backward_pass.done and was_reached(engine.recording, snapshot.call, backward_pass):
+            _repeat(engine, snapshot, backward_pass)
+        elif not backward_pass.done and snapshot.call.grad_enabled:
+            _repeat(engine, snapshot, None)
+
+
 def after_backward(engine: Engine, parameters: list[Tensor], frame: FrameType | None) -> Finding:
     """For gradients that no backward pass left bad. `frame` is the one that calls the optimizer."""
     finding = _gradient_finding(engine, *((frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)))

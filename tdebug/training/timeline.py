@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy
+from msgspec.structs import astuple
 
-from tdebug.protocol.timeline import LAYER_METRICS, RUN_METRICS, Reading, RunMetric
+from tdebug.protocol.timeline import LAYER_METRICS, RUN_METRICS, Mark, Reading, RunMetric
 from tdebug.recording.tdb import schema
 from tdebug.training.curves import JUMP, JUMP_WINDOW, Curve, jump
 from tdebug.training.layers import Layer, LayerTable, Sample
@@ -21,6 +22,8 @@ class Timeline:
         self.layers = LayerTable()
         self.notes: list[str] = []
         self.asynchronous = False  # Whether the model is on an accelerator.
+        self.kept: list[int] = []  # These two are replaced, and never changed in place.
+        self.marks: list[Mark] = []
 
     def curve(self, metric: RunMetric, name: str = "") -> Curve:
         """With no name, the metric's main series."""
@@ -56,6 +59,7 @@ class Timeline:
             ],
             self.notes,
             self.asynchronous,
+            marks=[schema.Mark(mark.step, mark.target) for mark in self.marks],
         )
 
     def restore(self, scene: schema.Scene) -> None:
@@ -66,6 +70,9 @@ class Timeline:
             self._restore_outline("gradnorm", scene.gradient_norms)
             return
         self.notes, self.asynchronous, table = saved.notes, saved.asynchronous, self.layers
+        self.marks = [
+            Mark(step, "skipstep" if to is None else "rollback", to) for step, to in map(astuple, saved.marks)
+        ]
         for metric in RUN_METRICS:
             for row in (row for row in saved.curves if row.metric == metric):
                 curve = self.curve(metric, row.name)

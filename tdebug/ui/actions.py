@@ -74,6 +74,19 @@ ACTIONS: dict[str, list[Action]] = {
         Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to"}, timing="at_cursor"),
         Action("#", "next_rank", "look at the next rank, when there are several"),
     ],
+    "Going back": [
+        _command("S", "skipstep"),
+        Action(
+            "U",
+            "rollback",
+            "roll back to the kept step that is shown or offered; asks first",
+            {"past": "roll back to here"},
+            timing="in_order",
+        ),
+        Action(
+            "P", "command", "rewind now: return to the present", {"past": "present"}, ("rewind now",), "", "in_order"
+        ),
+    ],
     "The screen": [
         Action(":", "prompt", "open the console", {"footer": "console"}, ("console",)),
         Action("/", "prompt", "filter the calls", {"calls": "filter"}, ("filter",)),
@@ -143,6 +156,8 @@ ACTIONS: dict[str, list[Action]] = {
     ],
     "Training": [
         Action("left right", "move_column", "move the cursor through the steps", {"training": "step"}, BACK_AND_FORTH),
+        Action("enter", "open", "rewind to the kept step at the cursor", {"training": "rewind"}),
+        Action("[ ]", "move_to_kept", "previous or next kept step", {"training": "kept"}, BACK_AND_FORTH),
         Action("up down", "move_row", "choose a layer", {"training": "layer"}, BACK_AND_FORTH),
         Action("m M", "next_metric", "next or previous metric of the map", {"training": "metric"}, (1, -1)),
         Action("- +", "change_depth", "fold or unfold a level of modules", {"training": "fold"}, BACK_AND_FORTH),
@@ -168,7 +183,7 @@ ACTIONS: dict[str, list[Action]] = {
         Action("escape", "cancel", "leave", {"console": "leave", "filter": "clear", "input": "leave"}),
     ],
 }
-GLOBAL = ("General", "Running", "The screen")  # The groups that the controller handles.
+GLOBAL = ("General", "Running", "Going back", "The screen")  # The groups that the controller handles.
 
 
 def in_groups(*groups: str) -> Iterator[Action]:

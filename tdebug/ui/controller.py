@@ -17,7 +17,7 @@ from tdebug.client.console import Console, split_command
 from tdebug.client.debuggee import Debuggee
 from tdebug.protocol import requests, wire
 from tdebug.protocol.options import LoadOptions, command_line
-from tdebug.protocol.views import Status, Stop
+from tdebug.protocol.views import Remedies, Status, Stop
 from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, TerminalStyle, safe, wrap
 from tdebug.ui import jobcontrol
@@ -45,6 +45,7 @@ class MainController:
     ) -> None:
         self._app, self._debuggee, self._post, self._can_relaunch = app, debuggee, post, can_relaunch
         self.workspace = Workspace(debuggee, terminal, post, self._complain)
+        self.workspace.run_command = self.action_command
         self.console = ConsoleBox(self._submitted, self._complete)
         self.layout = ScreenLayout(self.workspace, self.console)
         self._runner = Worker(post)  # For commands, so that a long one does not hold up drawing.
@@ -56,6 +57,7 @@ class MainController:
         self._notes_said: set[str] = set()
         self._running_since: float | None = None
         self._step_at_stop = 0
+        self._rewound_to: int | None = None
         self._chosen_while_running: Pane[Any] | None = None
         self._size_sent: wire.Resize | None = None
 
@@ -70,7 +72,7 @@ class MainController:
         self._in_background(Debuggee.wait_until_loaded)  # Keys pressed meanwhile take effect after it.
         for line in commands:
             self._in_background(Debuggee.wait)
-            self.run_command(line, timeout=None)
+            self.run_command(line, timeout=None, asks=False)
         self.arrange()
 
     def close(self) -> None:
@@ -178,11 +180,16 @@ class MainController:
         elif status.kind == "saved" and stop.call is None and status.losses and not self._has_stopped:
             workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.training, True, True
         self._has_stopped, self._end_shown = True, self._debuggee.current.ended
+        rewound_to, self._rewound_to = self._rewound_to, stop.step if stop.past else None
+        if stop.past and rewound_to != stop.step and workspace.chosen is workspace.training:
+            workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.tabs[0], False, False
         workspace.go_to_call(finding.call if finding and finding.call is not None else stop.call)
         if finding and status.kind != "diff":
             workspace.chosen = workspace.findings
             workspace.findings.move_to(0)
         self.console.say(reports.stop_details(structs.replace(stop, finding=None), self._text_width))
+        if stop.remedies:
+            self.console.say(reports.remedy_lines(stop.remedies, self._text_width, keys=True))
 
     def _ended(self, status: Status, stop: Stop) -> None:
         workspace, still_open = self.workspace, status.state == "paused"
@@ -226,7 +233,9 @@ class MainController:
         height = max(6, self._app.size.height // 2 - 3)
         return Console(self._debuggee, self.workspace.terminal, self._text_width, height, at, timeout)
 
-    def run_command(self, line: str, by_key: bool = False, timeout: float | None = MOVE_SECONDS) -> None:
+    def run_command(
+        self, line: str, by_key: bool = False, timeout: float | None = MOVE_SECONDS, asks: bool = True
+    ) -> None:
         def done(result: CommandResult) -> None:
             self._key_commands -= by_key
             self._show_result(result)
@@ -237,6 +246,10 @@ class MainController:
         command, rest = split_command(line)
         if command.name == "restart" and not rest and self._can_relaunch and self._debuggee.ended:
             self._app.exit("relaunch")
+            return
+        stop = self._debuggee.status.stop if self._debuggee.status.state == "paused" else None
+        if command.name == "continue" and asks and stop and stop.remedies and stop.remedies.urgent:
+            self._ask_before_nan(stop.remedies)
             return
         if not by_key:
             self.console.say([Text.assemble((": ", ACCENT), (line, "bold"))])
@@ -316,6 +329,35 @@ class MainController:
             self._app.push_screen(ChoiceDialog(question, {"y": ("restart it", restart)}))
         else:
             restart()
+
+    def _ask_before_nan(self, remedies: Remedies) -> None:
+        def after(line: str) -> Callable[[], None]:
+            def work(console: Console) -> CommandResult:
+                result = console.run(line)
+                return console.run("continue") if result.ok else result
+
+            return lambda: self._runner.submit(
+                partial(self._new_console, MOVE_SECONDS), work, self._show_result, self._complain
+            )
+
+        choices = {"s": ("drop this update, and continue", after("skipstep"))} if remedies.skip else {}
+        if (step := remedies.rollback) is not None:
+            choices["u"] = f"roll back to step {step:,}, and continue", after(f"rollback {step}")
+        choices["y"] = "continue as it is", partial(self.run_command, "continue", by_key=True, asks=False)
+        self._app.push_screen(ChoiceDialog("If the run goes on, a NaN or Inf may spoil its weights.", choices))
+
+    def action_rollback(self) -> None:
+        workspace, stop = self.workspace, self._debuggee.status.stop
+        step = stop.step if stop and stop.past else stop.remedies.rollback if stop and stop.remedies else None
+        if workspace.detail is workspace.training and (step is None or workspace.training.state.step is not None):
+            step = workspace.training.kept_step
+        if step is None:
+            self._say("choose a kept step in the Training pane first, or type :rollback STEP", DIM)
+            return
+        question = f"Roll back to step {step:,}? What the model has learned since will be lost."
+        self._app.push_screen(
+            ChoiceDialog(question, {"y": ("roll back", partial(self.action_command, f"rollback {step}"))})
+        )
 
     def action_quit(self) -> None:
         if not self._training:

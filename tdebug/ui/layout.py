@@ -41,4 +41,5 @@ class ScreenLayout:
     def _hints(self) -> list[actions.Hint]:
         if self._console.is_open:
             return actions.hints(self._console.mode, "Console")
-        return (actions.hints("live") if self._workspace.following_run else []) + actions.hints("footer")
+        mode = "live" if self._workspace.following_run else "past" if self._workspace.in_past else ""
+        return actions.hints(mode) + actions.hints("footer")

@@ -37,6 +37,7 @@ class Workspace:
     ) -> None:
         self._debuggee, self.terminal, self._complain = debuggee, terminal, complain
         self.selection = Selection()
+        self.run_command: Callable[[str], None] = lambda line: None  # The controller sets it.
         self.calls_box, self.source_box, self.detail_box = (Panel(name, True) for name in ("calls", "source", "detail"))
         self.calls, self.source = CallsPane(self, CallsState()), SourcePane(self, SourceState())
         self.findings, self.output = FindingsPane(self, FindingsState()), OutputPane(self, OutputState())
@@ -74,6 +75,11 @@ class Workspace:
     def fills_screen(self) -> bool:
         """While a script trains there are no calls to list, so the timeline takes their room too."""
         return self.following_run is self.training
+
+    @property
+    def in_past(self) -> bool:
+        stop = self._debuggee.status.stop
+        return bool(stop and stop.past)
 
     @property
     def focused(self) -> Pane[Any]:

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, Literal
 
 import torch
@@ -38,6 +38,11 @@ def _compile(source: str) -> tuple[CodeType, frozenset[str], bool]:
         names.update(part.co_names)
         parts += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
     return code, frozenset(names), is_expression
+
+
+def _is_timeless(variable: Any) -> bool:
+    """Or is rewound with the step, as a model is."""
+    return callable(variable) or isinstance(variable, ModuleType)
 
 
 class Scope:
@@ -101,6 +106,10 @@ class Scope:
             own = place.frame.f_locals.get(name, namespace[name]) if place.frame else namespace[name]
             if own is not namespace[name] and name not in ("frame", "torch", "args", "kwargs"):
                 self.notes.append(f"{name} is the debugger's; your own variable is frame.{name}")
+        if self._run.past:
+            stale = (name for name in sorted(names) if name in users and namespace[name] is users[name])
+            for name in (name for name in stale if name not in self.variables and not _is_timeless(users[name])):
+                self.notes.append(f"{name} is your variable as it is now, in step {self._run.past.now:,}")
         return namespace
 
     def _keep_assignments(self, names: frozenset[str], before: dict[str, Any], after: dict[str, Any]) -> None:

@@ -31,13 +31,13 @@ def _go_to(run: Run, stop: StopPoint | None) -> Outcome:
     """`stop` is a place in the recording. With none, the program has to run."""
     live = run.live
     if stop is not None and run.controller.leave_history_if_at(run.recording.events):
-        final = live.finding or live.reason == "exit"
+        final = live.finding or live.reason == "exit" or run.past
         return ShowStop(live if final else replace(live, reason=stop.reason, breakpoint=stop.breakpoint))
     if stop is not None:
         return ShowStop(stop)
     if run.saved is not None:
         return ShowStop(StopPoint("end", live.event, message="this is the end of the recording"))
-    return ShowStop(live) if live.reason == "exit" else ResumeRun()
+    return ShowStop(live) if live.reason == "exit" or run.past else ResumeRun()
 
 
 @handles

@@ -31,6 +31,8 @@ _URGENT = (
     requests.Catch,
     requests.ReadCurves,
     requests.ReadLayers,
+    requests.ReadRecoverable,
+    requests.DropUpdateLater,
 )
 
 

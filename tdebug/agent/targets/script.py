@@ -98,4 +98,4 @@ class ScriptTarget(Target):
     def restart_method(self) -> RestartMethod:
         if self.session.server.status.rank is not None or not self._options.argv:
             raise Refusal(CANNOT_RESTART)
-        return RestartMethod.NEW_PROCESS if self.session.run.live.reason == "exit" else super().restart_method()
+        return RestartMethod.NEW_PROCESS if self.session.run.present.reason == "exit" else super().restart_method()

@@ -6,7 +6,7 @@ from tdebug.agent.run import Run
 from tdebug.agent.views.tensors import named_gradients, named_results, tensor_info
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import ModelSummary, Stop
+from tdebug.protocol.views import Finding, ModelSummary, Remedies, Stop
 from tdebug.recording.log import Call, Event
 from tdebug.recording.values import Value
 
@@ -17,10 +17,12 @@ def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
     recording, event, history = run.recording, place.event, run.controller.in_history
     stop = Stop(reason=place.reason, phase="forward", step=run.engine.loop.step, rank=rank, history=history)
     stop.breakpoint, stop.message, stop.ran_backward = place.breakpoint, place.message, bool(recording.latest_pass())
+    stop.past, stop.history = run.past, history or run.past is not None
     if place.reason == "exit":
         return replace(stop, phase="done", status=place.status, call=event.call if event else None)
     if place.finding is not None:
         stop.finding = replace(place.finding, rank=rank if place.finding.severity == "error" else None)
+        stop.remedies = _remedies(run, place.finding)
     if event is not None and (call := recording.get(event.call)):
         stop.phase, stop.when, stop.call = event.phase, event.when, call.id
         stop.module, stop.root = call.path, call.module.root if call.module else None
@@ -35,6 +37,19 @@ def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
         stop.file, stop.line = recording.failure.file, recording.failure.line
     stop.source = recording.source(stop.file, stop.line)
     return stop
+
+
+def _remedies(run: Run, fault: Finding) -> Remedies | None:
+    settings = run.engine.settings
+    if run.saved or not (settings.script and settings.watch) or run.recording.failure or run.recovery.ordered:
+        return None
+    if not (nonfinite := fault.kind.startswith("nonfinite")) and fault.kind not in ("loss-spike", "divergence"):
+        return None
+    state = run.recovery.describe()
+    skip = not (state.applied or state.skip_obstacle) and fault.kind not in ("nonfinite-update", "divergence")
+    usable = [step for step, obstacle in state.obstacles.items() if not obstacle]
+    rollback = max((step for step in usable if step < fault.step), default=min(usable, default=None))
+    return Remedies(skip, rollback, urgent=nonfinite and not (state.applied and fault.kind == "nonfinite-forward"))
 
 
 def _tensors_at(run: Run, event: Event, call: Call) -> list[TensorInfo]:

@@ -17,6 +17,7 @@ from tdebug.training.timeline import Timeline
 
 def curves(timeline: Timeline) -> Curves:
     found = Curves({}, notes=list(timeline.notes), asynchronous=timeline.asynchronous)
+    found.kept, found.marks = timeline.kept, timeline.marks
     for (metric, name), curve in list(timeline.curves.items()):
         if readings := list(curve.readings):
             found.series.setdefault(metric, {})[name] = readings

@@ -15,6 +15,7 @@ from tdebug.client.commands import (
     gradients,
     moving,
     program,
+    rewinding,
     tensors,
     timeline,
 )
@@ -45,6 +46,19 @@ def _describe(command: Command, width: int) -> list[Text]:
     return definition(term, command.summary, SUMMARY_COLUMN, width)
 
 
-_SUBJECTS = (moving, breakpoints, calls, expressions, tensors, gradients, timeline, findings, compare, files, program)
+_SUBJECTS = (
+    moving,
+    breakpoints,
+    calls,
+    expressions,
+    tensors,
+    gradients,
+    timeline,
+    rewinding,
+    findings,
+    compare,
+    files,
+    program,
+)
 ALL_COMMANDS = [*(command for subject in _SUBJECTS for command in subject.group), *group]
 COMMANDS = {name: command for command in ALL_COMMANDS for name in command.names}

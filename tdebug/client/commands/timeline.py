@@ -53,7 +53,11 @@ def _overview(context: CommandContext, curves: Curves) -> CommandResult:
     axis, lines = timeline.axis_for(curves, layers, context.width, context.terminal), wrap(EMPTY, context.width, DIM)
     if curves.series:
         lines = timeline.summary(curves, axis, context.width) + timeline.main_curves(curves, axis, CURVE_LINES, True)
-        lines += [axis.ruler(), *_map_lines(layers, axis, context.width, relative=True)]
+        lines += [
+            *timeline.kept_steps(curves, axis),
+            axis.ruler(),
+            *_map_lines(layers, axis, context.width, relative=True),
+        ]
     pane = "training" if has_timeline(context.debuggee.status) else ""
     return CommandResult(lines + _notes(curves.notes, context), _run_data(curves, "loss", ""), pane=pane)
 
@@ -64,7 +68,7 @@ def _of_run(context: CommandContext, curves: Curves, metric: RunMetric, pattern:
     for name in names:
         readings = curves.series[metric][name]
         lines += timeline.curve(metric, name, readings, axis, CURVE_HEIGHT if len(names) == 1 else 1, True)
-        lines += [axis.ruler()] if len(names) == 1 else []
+        lines += [*timeline.kept_steps(curves, axis), axis.ruler()] if len(names) == 1 else []
         lines += timeline.extremes(metric, readings, context.width)
     lines += [axis.ruler()] if len(names) > 1 else []
     lines = lines or wrap(f"This run has no figure for {metric} so far.", context.width, DIM)
@@ -83,7 +87,9 @@ def _run_data(curves: Curves, metric: RunMetric, pattern: str) -> dict[str, Any]
     if metric == "time" and curves.asynchronous:
         notes.append("These are the host's times. The device works behind it, so the split is rough.")
     listed = {name: [*map(figures.get, steps)] for name, figures in series.items()}
-    return _data(metric, steps, listed, thinned, [], notes)
+    data = _data(metric, steps, listed, thinned, [], notes)
+    data["timeline"] |= {"kept": curves.kept, "marks": curves.marks}
+    return data
 
 
 def _of_layers(context: CommandContext, curves: Curves, metric: LayerMetric, pattern: str) -> CommandResult:

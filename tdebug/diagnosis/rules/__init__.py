@@ -7,6 +7,7 @@ from tdebug.diagnosis.rules.loop import (
     erased_gradient,
     evaluating_in_train,
     graph_kept,
+    loss_spike,
     lr_collapsed,
     nonfinite_update,
     not_optimized,
@@ -65,4 +66,5 @@ LOOP_RULES = (
     graph_kept.RULE,
     divergence.RULE,
     nonfinite_update.RULE,
+    loss_spike.RULE,
 )

@@ -14,7 +14,7 @@ from tdebug.recording.patterns import matches
 from tdebug.tensors import internals
 from tdebug.tensors.frames import is_torch_file
 
-_COLLECTIVE = {"FSDPModule", "FullyShardedDataParallel", "SyncBatchNorm"}
+_SHARDING = {"FSDPModule", "FullyShardedDataParallel"}
 
 
 class ModuleTree:
@@ -31,10 +31,11 @@ class ModuleTree:
             self.infos.append(describe(module, path, self.name))
             self.members[id(module)] = weakref.ref(module), self.infos[-1]
             self._replicas[internals.replica_key(module)] = self.infos[-1]
-        # Running these again would start a collective that the other ranks know nothing of.
-        self.collective = any(not _COLLECTIVE.isdisjoint(info.classes) for info in self.infos) or any(
+        self.sharded = any(not _SHARDING.isdisjoint(info.classes) for info in self.infos) or any(
             internals.local_shard(parameter) is not None for parameter in self.parameters
         )
+        # Running these again would start a collective that the other ranks know nothing of.
+        self.collective = self.sharded or any("SyncBatchNorm" in info.classes for info in self.infos)
         myself = weakref.ref(self)
 
         def deleted(_: object) -> None:

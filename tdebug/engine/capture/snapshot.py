@@ -35,7 +35,7 @@ class HeldTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.device = tensor.detach(), tensor.device
         self._version = internals.version(self.tensor)
-        self._transfer: devices.HostCopy | None = None
+        self.transfer: devices.HostCopy | None = None
         self._overwritten = False
 
     @property
@@ -44,15 +44,15 @@ class HeldTensor:
 
     @property
     def overwritten(self) -> bool:
-        return self._overwritten if self._transfer else internals.version(self.tensor) != self._version
+        return self._overwritten if self.transfer else internals.version(self.tensor) != self._version
 
     def move_to_host(self) -> None:
-        self._overwritten, self._transfer = self.overwritten, devices.HostCopy(self.tensor)
-        self.tensor = self._transfer.tensor
+        self._overwritten, self.transfer = self.overwritten, devices.HostCopy(self.tensor)
+        self.tensor = self.transfer.tensor
 
     def copy(self, device: torch.device | None = None) -> Tensor:
-        if self._transfer is not None:
-            self._transfer.wait()
+        if self.transfer is not None:
+            self.transfer.wait()
         return self.tensor.to(device or self.device, copy=True)
 
 
@@ -78,7 +78,7 @@ class Snapshot:
         self._held: list[HeldTensor] = []
         self._states: list[tuple[Any, dict[str, Any], dict[str, HeldTensor] | None]] = []
         self._state_bytes = 0  # What `_states` and `digests` hold on devices.
-        self._inputs = rebuild(inputs, self._hold)
+        self.arguments = rebuild(inputs, self._hold)
         self._input_count = len(self._held)
         if watched:
             self.visit(module, self._module)
@@ -86,11 +86,16 @@ class Snapshot:
     def _hold(self, tensor: Tensor) -> Tensor:
         """Returns a placeholder, so that the structure itself keeps nothing on a device."""
         self._held.append(HeldTensor(tensor))
-        return _PLACEHOLDER
+        return PLACEHOLDER
 
     @property
     def module(self) -> nn.Module | None:
         return self.tree.module_behind(self._module)
+
+    @property
+    def held_inputs(self) -> list[HeldTensor]:
+        """One for each placeholder in `arguments`."""
+        return self._held[: self._input_count]
 
     def visit(self, module: nn.Module, handle: Any = None) -> None:
         """Note a module's state as the call finds it."""
@@ -145,7 +150,7 @@ class Snapshot:
 
     def device_bytes(self, shared: set[int]) -> int:
         """What it holds on devices, leaving out the storages with these ids."""
-        storages = [held.tensor.untyped_storage() for held in self._held[: self._input_count] if held.on_device]
+        storages = [held.tensor.untyped_storage() for held in self.held_inputs if held.on_device]
         return min(self._state_bytes, DEVICE_BYTES) + sum(s.nbytes() for s in storages if id(s) not in shared)
 
     def move_to_host(self) -> None:
@@ -171,20 +176,23 @@ class Snapshot:
             return value.read().to(device or held.device, copy=True)
 
         with internals.Quiet(), torch.inference_mode(False), devices.errors_as_refusals():
-            args, kwargs = rebuild(self._inputs, fresh)
+            args, kwargs = rebuild(self.arguments, fresh)
         return args, dict(kwargs)
+
+    def module_states(self) -> Iterator[tuple[nn.Module, dict[str, Any], dict[str, HeldTensor] | None]]:
+        """Latest first, so that of a module's visits the first is the one that stands."""
+        for handle, attributes, buffers in reversed(self._states):
+            if (module := self.tree.module_behind(handle)) is not None:
+                yield module, attributes, buffers
 
     def restore_modules(self, guard: ModuleStateGuard) -> None:
         """Put the modules in the state that the call found them in, until the guard restores them."""
         with internals.Quiet():
-            for handle, attributes, buffers in reversed(self._states):
-                if (module := self.tree.module_behind(handle)) is not None:
-                    guard.set_state(
-                        module, attributes, buffers and {name: held.copy() for name, held in buffers.items()}
-                    )
+            for module, attributes, buffers in self.module_states():
+                guard.set_state(module, attributes, {name: held.copy() for name, held in (buffers or {}).items()})
 
 
-_PLACEHOLDER = torch.empty(0, device="cpu")
+PLACEHOLDER = torch.empty(0, device="cpu")
 
 
 class Snapshots:

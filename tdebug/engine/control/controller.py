@@ -191,6 +191,9 @@ class Controller:
         """Stand at the first of these."""
         self._history, self._index = events, 0
 
+    def leave_history(self) -> None:
+        self._history, self._index = [], None
+
     def leave_history_if_at(self, events: list[Event]) -> bool:
         """Whether the user has come back to the last of the run's own events, which is the live stop."""
         arrived = self._history is events and self._index == len(events) - 1

@@ -44,7 +44,7 @@ class ModuleHooks:
                 return state.visitor(module, args) if state.visitor else None
             if (extra_run := engine.extra_run) and extra_run.thread != threading.get_ident() and not state.stack:
                 return extra_run.visitor(module, args) if extra_run.visitor else None
-            if internals.is_tracing() or (internals.in_backward() and not self._rebuilds_graph()):
+            if internals.is_tracing() or (internals.in_backward() and not self._is_wanted_in_backward()):
                 return None
             if not state.stack and devices.is_capturing():
                 return None
@@ -97,11 +97,13 @@ class ModuleHooks:
                 active.call.note("your forward hook replaced the output")
             return self._leave(state, args, kwargs, output)
 
-    def _rebuilds_graph(self) -> bool:
+    def _is_wanted_in_backward(self) -> bool:
         """Checkpointing calls modules again in backward. Only the reentrant kind builds a graph worth following."""
         tracer = self._engine.loop.backward
+        if tracer is None:  # Or tdebug is calling the model, from a stop in the program's backward.
+            return self._engine.replaying
         reentrant = type(internals.running_node()).__name__ == "CheckpointFunctionBackward"
-        return bool(reentrant and tracer and tracer.node and not tracer.node.opaque)
+        return bool(reentrant and tracer.node and not tracer.node.opaque)
 
     # Recorded calls
 
@@ -146,7 +148,7 @@ class ModuleHooks:
     ) -> ActiveCall:
         engine = self._engine
         engine.begin_top_level(frame)
-        repeatable = engine.settings.watch and not (engine.replaying or tree.collective)
+        repeatable = engine.settings.watch and not tree.collective and (engine.in_past or not engine.replaying)
         if repeatable:
             with internals.Quiet():
                 doomed = engine.snapshots.make_room(module, (args, kwargs))

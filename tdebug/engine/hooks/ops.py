@@ -122,8 +122,10 @@ class OpTracer(TorchFunctionMode):
             operands = freeze(args, recorder.operand), freeze(kwargs, recorder.operand) if kwargs else None
         op = recorder.begin("op", name, info, parent, frame, func)
         op.args, op.kwargs, op.grad_enabled = *operands, torch.is_grad_enabled()
-        if outer is None and caller.f_code.co_filename.endswith("grad_scaler.py"):
-            op.scales_loss, op.notes = True, ("scales the loss",)
+        if outer is None:
+            op.autocast = bool(devices.autocast_state())
+            if caller.f_code.co_filename.endswith("grad_scaler.py"):
+                op.scales_loss, op.notes = True, ("scales the loss",)
         active = ActiveCall(op, None, args, kwargs, frame)
         if engine.controller.breakpoints and state.starts_line(frame) and engine.extra_run is None:
             event = Event(op.id, "forward", "before", None, True)

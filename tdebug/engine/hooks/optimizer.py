@@ -14,18 +14,36 @@ class OptimizerHooks:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return
+            return None
         engine = self._engine
         state = engine.threads.state
         if state.capture is not RECORD or state.stack or devices.is_capturing():
-            return
+            return None
         with engine.guarded():
             frame = user_frame(internals.current_frame(1), state.boundary)
             engine.notify(lambda observer: observer.optimizer_began(optimizer, frame), frame)
             engine.loop.optimizer_began()
             engine.update_mode()
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not (engine.settings.script and callable(closure)):
+            self._announce_update(optimizer)
+            return None
+
+        def followed(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            if not torch.compiler.is_compiling():
+                self._announce_update(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": followed}
+        return (args[0], followed, *args[2:]), kwargs
+
+    def _announce_update(self, optimizer: torch.optim.Optimizer) -> None:
+        with self._engine.guarded():
+            self._engine.tell(lambda observer: observer.update_due(optimizer))
 
     def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or self._engine.threads.state.capture is not RECORD:
@@ -41,4 +59,4 @@ class OptimizerHooks:
                     engine.notify(lambda observer: observer.optimizer_ended(optimizer), frame)
 
 
-internals.never_compile(OptimizerHooks.before, OptimizerHooks.after)
+internals.never_compile(OptimizerHooks.before, OptimizerHooks.after, OptimizerHooks._announce_update)

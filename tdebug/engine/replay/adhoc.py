@@ -29,7 +29,7 @@ def adhoc_backward(engine: Engine, label: str, ends: list[tuple[Value, Tensor]])
     upstream = behind(recording, [edge[0] for edge, _ in backward_pass.seeds])
     leaves = [recorder.graph.leaves[node.id] for node in upstream if node.id in recorder.graph.leaves]
     adhoc = {other.id for other in recording.passes if other.adhoc}
-    if engine.settings.script and any(node.flows.keys() - adhoc for node in upstream):
+    if engine.settings.script and not engine.in_past and any(node.flows.keys() - adhoc for node in upstream):
         raise Refusal("the program's backward() has freed this graph")
     previous, recording.adhoc_pass = recording.adhoc_pass, backward_pass
     recording.passes.append(backward_pass)

@@ -25,24 +25,32 @@ REPEATED = "called again, with the same inputs and random state, to record insid
 
 
 @contextmanager
+def apart(engine: Engine, recorded: bool) -> Iterator[ModuleStateGuard]:
+    """For calling the model with none of the program's modes or transforms. The guard puts its modules back."""
+    guard = ModuleStateGuard()
+    with internals.no_transforms(), engine.isolated(recorded, guard), internals.no_modes():
+        yield guard
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """DistributedDataParallel would wait for the other ranks, and DataParallel's threads would go unrecorded."""
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) else module
+
+
+@contextmanager
 def _as_first_called(engine: Engine, snapshot: Snapshot, recorded: bool) -> Iterator[nn.Module]:
     """The module to call, with all around it as the first call found it. Afterwards all is as it was before this."""
-    module, guard = snapshot.module, ModuleStateGuard()
-    if module is None:
+    if (module := snapshot.module) is None:
         raise Refusal("the program has deleted the model")
     with ExitStack() as stack:
-        stack.enter_context(internals.no_transforms())
-        stack.enter_context(engine.isolated(recorded, guard))
+        guard = stack.enter_context(apart(engine, recorded))
         guard.cover(module)
         snapshot.restore_modules(guard)
         snapshot.rng.restore()
-        stack.enter_context(internals.no_modes())
         stack.enter_context(snapshot.default_device or nullcontext())
         stack.enter_context(devices.autocast(snapshot.autocast))
         stack.enter_context(torch.set_grad_enabled(snapshot.call.grad_enabled))
-        # DistributedDataParallel would wait for the other ranks, and DataParallel's threads would go unrecorded.
-        parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        yield module.module if parallel else module  # type: ignore[misc]
+        yield unwrapped(module)
 
 
 class Rerun:
@@ -57,7 +65,7 @@ class Rerun:
 
     @contextmanager
     def module(self) -> Iterator[nn.Module]:
-        saving = _saving_on_host(0) if self._snapshot.tree.on_accelerator else nullcontext()
+        saving = saving_on_host(0) if self._snapshot.tree.on_accelerator else nullcontext()
         with _as_first_called(self._engine, self._snapshot, recorded=False) as module, saving:
             yield module
 
@@ -101,7 +109,7 @@ def _attempt(engine: Engine, snapshot: Snapshot, backward_pass: Pass | None) -> 
     if snapshot.tree.on_accelerator:
         first = engine.recording.next_call
         result = _call(
-            engine, snapshot, backward_pass, _saving_on_host(None if backward_pass else engine.settings.budget)
+            engine, snapshot, backward_pass, saving_on_host(None if backward_pass else engine.settings.budget)
         )
         if not result.error or snapshot.call.error:
             return result
@@ -143,7 +151,7 @@ def _call(engine: Engine, snapshot: Snapshot, backward_pass: Pass | None, saving
     return Repeat(call, error, failed_node)
 
 
-def _saving_on_host(budget: int | None) -> Any:
+def saving_on_host(budget: int | None) -> Any:
     """Autograd's saved tensors go to the host. Past `budget` bytes they are dropped, and backward then raises."""
     room = [budget]
 
@@ -167,7 +175,7 @@ def _saving_on_host(budget: int | None) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-class _DiscardingTracer(BackwardTracer):
+class DiscardingTracer(BackwardTracer):
     """Records each parameter's gradient and then drops it, so that the device never holds a second set."""
 
     def after(self, node: TracedNode, sent: Gradients, arrived: Gradients, judge: Judge | None) -> Gradients | None:
@@ -190,7 +198,7 @@ def _repeat_backward(engine: Engine, original: Call, output: Any, leaves: list[T
                     backward_pass.seeds.append((edge, gradient))
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         if ends and wanted:
-            with engine.following(_DiscardingTracer(engine.recorder, backward_pass, [])):
+            with engine.following(DiscardingTracer(engine.recorder, backward_pass, [])):
                 torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
 
 

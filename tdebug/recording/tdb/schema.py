@@ -216,12 +216,18 @@ class Sample(Struct):
     figures: dict[str, bytes]  # By metric: a little-endian float32 for each layer in turn, or -1 if it has none.
 
 
+class Mark(Struct):
+    step: int
+    target: int | None  # The step that the run was rolled back to. None if it only skipped an update.
+
+
 class Timeline(Struct):
     curves: list[Curve]
     layers: list[Layer]
     samples: list[Sample]
     notes: list[str]
     asynchronous: bool
+    marks: list[Mark] = []
 
     def __post_init__(self) -> None:
         sizes = (len(row) for sample in self.samples for row in sample.figures.values())

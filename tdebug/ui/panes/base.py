@@ -71,6 +71,7 @@ class PaneHost(Protocol):
     """What a pane may ask of the screen around it."""
 
     selection: Selection
+    run_command: Callable[[str], None]
 
     def go_to_call(self, call: int) -> None: ...
 

@@ -1,5 +1,6 @@
 """The Training pane: the timeline's curves and its map of layers, with one cursor through both."""
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 
@@ -58,10 +59,10 @@ class TrainingPane(ListPane[TrainingState]):
         axis = _axis(state, snapshot)
         painter = timeline.MapPainter(layers, axis, state.relative, state.log)
         lines = [*timeline.summary(curves, axis, width), *(line for n in curves.notes for line in wrap(n, width, DIM))]
-        heading = painter.heading(width)
-        free = room - len(lines) - len(heading) - 2  # For the curves and the map, less the ruler and the readout.
+        heading, kept = painter.heading(width), timeline.kept_steps(curves, axis)
+        free = room - len(lines + heading + kept) - 2  # For the curves and the map, less the ruler and the readout.
         lines += timeline.main_curves(curves, axis, max(3, free * 2 // 5, free - layers.total), state.log)
-        lines += [axis.ruler(), *heading]
+        lines += [*kept, axis.ruler(), *heading]
         cursor = state.cursor.fitted(layers.total, room - len(lines) - 1)
         listed, first_line = dict(enumerate(layers.rows, layers.start)), len(lines)
         if state.sought:
@@ -78,6 +79,21 @@ class TrainingPane(ListPane[TrainingState]):
     def _row(self) -> LayerRow | None:
         layers = self.state.layers
         return dict(enumerate(layers.rows, layers.start)).get(self.state.cursor.row) if layers else None
+
+    @property
+    def kept_step(self) -> int | None:
+        """The one at the cursor."""
+        axis = self.state.axis
+        return timeline.kept_at(self.state.curves, replace(axis, cursor=self.state.step)) if axis else None
+
+    def action_open(self) -> None:
+        step = self.kept_step
+        self.host.run_command(f"rewind {self.state.step or 0 if step is None else step}")
+
+    def action_move_to_kept(self, step: int) -> None:
+        kept, now = self.state.curves.kept, math.inf if self.state.step is None else self.state.step
+        beyond = [each for each in kept[::step] if (each - now) * step > 0]
+        self.state = replace(self.state, step=beyond[0] if beyond else self.state.step if step < 0 else None)
 
     def action_move_column(self, step: int) -> None:
         """Past the last step, the cursor follows the run again."""

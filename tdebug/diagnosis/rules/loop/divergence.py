@@ -14,7 +14,14 @@ from tdebug.recording.log import ModuleInfo
 RULE = LoopRule(
     "divergence",
     updates=2,
-    causes=("nonfinite-update", "nonfinite-forward", "nonfinite-backward", "exploding-gradient", "dead-units"),
+    causes=(
+        "nonfinite-update",
+        "nonfinite-forward",
+        "nonfinite-backward",
+        "exploding-gradient",
+        "dead-units",
+        "loss-spike",
+    ),
 )
 CALM_STEPS = 8
 SUSPECT_RISE = 100

@@ -1,0 +1,97 @@
+"""Commands that go back in a training run, to look or to carry on."""
+
+from tdebug.client.command import CommandContext, CommandGroup, CommandResult
+from tdebug.client.commands.moving import current_stop
+from tdebug.client.connection import Connection
+from tdebug.client.debuggee import Debuggee
+from tdebug.client.syntax import Arguments, Syntax
+from tdebug.protocol import requests
+from tdebug.protocol.options import Refusal
+from tdebug.protocol.timeline import Recoverable
+
+group = CommandGroup()
+
+
+def _step(text: str, usage: str) -> int:
+    digits = text.replace(",", "").replace("_", "")
+    if not (digits.isascii() and digits.isdecimal() and len(digits) < 18):
+        raise Refusal(f"{usage}; timeline shows the kept steps")
+    return int(digits)
+
+
+@group.command(
+    "rewind",
+    "Look at the latest kept step at or before STEP, forward and backward; now returns. The run is untouched.",
+    Syntax("STEP|now"),
+    yields_to_variable=True,
+)
+def rewind(context: CommandContext, arguments: Arguments) -> CommandResult:
+    debuggee = context.debuggee
+    step = None if arguments.text == "now" else _step(arguments.text, "write rewind STEP, or rewind now")
+    debuggee.move_alone(debuggee.current, requests.Rewind(step))
+    return current_stop(context)
+
+
+@group.command(
+    "skipstep", "Drop the pending update. The optimizer's next step changes nothing.", yields_to_variable=True
+)
+def skipstep(context: CommandContext, _: Arguments) -> CommandResult:
+    states = _states(context.debuggee)
+    own = states[context.debuggee.current]
+    for rank, state in states.items():
+        if state.skip_obstacle:
+            raise Refusal(state.skip_obstacle)
+        if state.update + state.applied > own.update + own.applied:
+            raise Refusal(f"rank {rank.status.rank} has already applied this update; use rollback")
+    return _drop(context, own.update + own.applied, None)
+
+
+@group.command(
+    "rollback",
+    "Carry on from the weights, buffers and optimizer state of the latest kept step at or before STEP. "
+    "It drops the pending update. The script and its data go on from where they are.",
+    Syntax("STEP"),
+    yields_to_variable=True,
+)
+def rollback(context: CommandContext, arguments: Arguments) -> CommandResult:
+    wanted, states = _step(arguments.text, "write rollback STEP"), _states(context.debuggee)
+    step = rollback_target(list(states.values()), wanted)
+    # A rank that is running may be about to begin the next update.
+    update = max(state.update + (state.applied and rank.status.state != "paused") for rank, state in states.items())
+    return _drop(context, update, step)
+
+
+def rollback_target(states: list[Recoverable], wanted: int) -> int:
+    common = sorted(set.intersection(*(set(state.obstacles) for state in states)))
+    if not common:
+        raise Refusal(f"no step is kept: {states[0].problem}")
+    if wanted < common[0]:
+        raise Refusal(f"no step at or before {wanted:,} is kept; the earliest is {common[0]:,}")
+    step = max(each for each in common if each <= wanted)
+    if obstacle := next(filter(None, (state.obstacles[step] for state in states)), ""):
+        raise Refusal(f"cannot roll back to step {step:,}: {obstacle}")
+    return step
+
+
+def _states(debuggee: Debuggee) -> dict[Connection, Recoverable]:
+    """Nothing is changed on any rank unless it can be on all."""
+    states = {rank: rank.ask(requests.ReadRecoverable()) for rank in debuggee.ranks}
+    if (count := states[debuggee.current].ranks) > len(states):
+        raise Refusal(f"only {len(states)} of the {count} ranks are attached, and the others would not follow")
+    return states
+
+
+def _drop(context: CommandContext, update: int, step: int | None) -> CommandResult:
+    debuggee = context.debuggee
+    current = debuggee.current
+    debuggee.move_alone(current, requests.DropUpdate(update, step))
+    for rank in debuggee.ranks:
+        if rank is not current:
+            rank.ask(requests.DropUpdateLater(update, step))
+            if rank.status.state == "paused":
+                debuggee.move_alone(rank, requests.DropUpdate(update, step))
+    debuggee.select(current)
+    stop = current.status.stop
+    result = context.message(stop.message if stop else "")
+    result.moved, result.data = True, result.data | ({} if step is None else {"step": step})
+    return result

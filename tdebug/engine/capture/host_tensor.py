@@ -1,0 +1,57 @@
+"""A copy of a tensor that lasts, in host memory. Call these under `Quiet`."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from tdebug.recording.store import OVERHEAD
+from tdebug.tensors import devices, internals
+from tdebug.tensors.layout import is_ordinary
+
+
+class HostTensor(Struct, gc=False, eq=False):
+    tensor: Tensor
+    device: torch.device  # Where it came from.
+    transfer: devices.HostCopy | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "HostTensor":
+        """It does not wait for a device, unless the tensor is sparse or the like."""
+        tensor = tensor.detach()
+        if tensor.is_cpu or not is_ordinary(tensor):
+            return cls(tensor.clone() if tensor.is_cpu else tensor.cpu(), tensor.device)
+        transfer = devices.HostCopy(tensor)
+        return cls(transfer.tensor, tensor.device, transfer)
+
+    def read(self) -> Tensor:
+        """Never write to it."""
+        if self.transfer is not None:
+            self.transfer.wait()
+        return self.tensor
+
+    def fresh(self) -> Tensor:
+        """Another copy, on its own device."""
+        return self.read().to(self.device, copy=True)
+
+
+def host_bytes(tensor: Tensor) -> int:
+    return internals.dense_bytes(tensor) + OVERHEAD
+
+
+def mapped(item: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of some state, such as an optimizer's, with `change` applied to each Tensor or HostTensor in it."""
+    kind = type(item)
+    if isinstance(item, Tensor | HostTensor):
+        return change(item)
+    if kind is dict:
+        return {key: mapped(part, change) for key, part in item.items()}
+    if kind in (list, tuple):
+        return kind(mapped(part, change) for part in item)
+    if kind is deque:
+        return deque((mapped(part, change) for part in item), item.maxlen)
+    return copy.copy(item)
