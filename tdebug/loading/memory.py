@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from tdebug.protocol.options import Refusal
-from tdebug.tensors import devices
+from tdebug.tensors import devices, internals
 
 SMALL_MODEL = 2**28  # bytes
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
@@ -99,7 +99,7 @@ def requested_bytes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if func not in _FACTORIES:
         return 0
     shape = args[0] if args and isinstance(args[0], tuple | list) else kwargs.get("size", args)
-    device = torch.get_default_device() if kwargs.get("device") is None else kwargs["device"]
+    device = (internals.default_device() or "cpu") if kwargs.get("device") is None else kwargs["device"]
     if not str(device).startswith("cpu") or not all(isinstance(n, int) for n in shape):
         return 0
     return int(math.prod(shape) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize)

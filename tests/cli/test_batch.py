@@ -87,7 +87,7 @@ def test_detach_attach_ls_and_kill(model):
 
 
 def test_an_abandoned_model_ends(model, monkeypatch):
-    monkeypatch.setenv("TDEBUG_IDLE_SECONDS", "1")
+    monkeypatch.setenv("TDEBUG_IDLE_SECONDS", "5")  # Long enough for the client to connect.
     assert tdebug(model, *commands("detach")).returncode == 0
     eventually(lambda: not processes())
 

@@ -38,7 +38,7 @@ def contents(recording):
 
     def described(value):
         storage = storages.setdefault(value.storage, len(storages))
-        elements = value.missing() or repr(value.read().cpu().resolve_conj().tolist())
+        elements = bool(value.missing()) or repr(value.read().cpu().resolve_conj().tolist())
         return plain(value.layout), storage, value.producer, value.edge, value.name, value.hooked, elements
 
     parts = ("calls", "top_level", "events", "nodes", "passes", "models")

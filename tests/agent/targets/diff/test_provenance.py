@@ -113,7 +113,9 @@ def test_what_counts_as_loaded(tmp_path, device, code, loaded):
     ids=lambda code: code[-60:],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")
-def test_watching_changes_no_bit(tmp_path, code):
+def test_watching_changes_no_bit(tmp_path, code, monkeypatch):
+    # On torch 2.6, `set_default_device(None)` breaks `get_default_device` for every later test.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     plain = build(code, tmp_path).state_dict(), torch.get_rng_state(), numpy.random.rand()
     watched = build(code, tmp_path, Provenance()).state_dict(), torch.get_rng_state(), numpy.random.rand()
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
