@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdebug.agent.run import Run
 from tdebug.agent.views.stop import describe_model
+from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Status
 from tdebug.recording import tdb
@@ -34,8 +35,8 @@ def save_run(run: Run, status: Status, path: Path) -> str:
 
 def save_ended_run(run: Run, status: Status, path: Path) -> str:
     """With the fingerprints of its steps. It calls no model, as that might print or log once more."""
-    saved = as_saved(run, status)
-    saved.diagnosis = run.found_so_far(run.live.finding)
+    saved = as_saved(run, status, run.present)
+    saved.diagnosis = run.found_so_far(run.present.finding)
     saved.scene.fingerprints = run.fingerprints.as_saved() if run.fingerprints else None
     return _write(run, saved, path)
 
@@ -62,9 +63,9 @@ def _write(run: Run, saved: tdb.Saved, path: Path) -> str:
     return said
 
 
-def as_saved(run: Run, status: Status) -> tdb.Saved:
-    """The recording and the live stop, with no findings yet."""
-    stop, origin = run.live, run.saved.scene if run.saved else status
+def as_saved(run: Run, status: Status, stop: StopPoint | None = None) -> tdb.Saved:
+    """The recording and a stop, by default the live one, with no findings yet."""
+    stop, origin = stop or run.live, run.saved.scene if run.saved else status
     scene = tdb.Scene(
         target=origin.target,
         model=tdb.MODEL_SEPARATOR.join(astuple(describe_model(run) or status.model)).strip(),

@@ -38,6 +38,9 @@ class ConsoleBox:
         del self._lines[:-LOG_LIMIT]
         self.new_lines, self._lines_back = self.new_lines + len(lines), 0
 
+    def take_back(self, lines: list[Text]) -> None:
+        self._lines = [line for line in self._lines if not any(line is each for each in lines)]
+
     def paint(self) -> None:
         end = len(self._lines) - self._lines_back
         self._sign.show(Content([Text(f" {_SIGNS[self.mode]}", f"bold {ACCENT}")]))

@@ -58,6 +58,7 @@ class MainController:
         self._running_since: float | None = None
         self._step_at_stop = 0
         self._rewound_to: int | None = None
+        self._offer: list[Text] = []  # The remedies of this stop. At another, their keys do something else.
         self._chosen_while_running: Pane[Any] | None = None
         self._size_sent: wire.Resize | None = None
 
@@ -162,6 +163,7 @@ class MainController:
         last_seen = self._stop_seen
         if last_seen != (connection, status.serial) and status.state not in ("loading", "running"):
             self._stop_seen = connection, status.serial
+            self.console.take_back(self._offer)
             self.workspace.following_run, self._chosen_while_running, self._step_at_stop = None, None, status.step
             if status.state == "refused":
                 self._refused(status)
@@ -188,8 +190,8 @@ class MainController:
             workspace.chosen = workspace.findings
             workspace.findings.move_to(0)
         self.console.say(reports.stop_details(structs.replace(stop, finding=None), self._text_width))
-        if stop.remedies:
-            self.console.say(reports.remedy_lines(stop.remedies, self._text_width, keys=True))
+        self._offer = reports.remedy_lines(stop.remedies, self._text_width, keys=True) if stop.remedies else []
+        self.console.say(self._offer)
 
     def _ended(self, status: Status, stop: Stop) -> None:
         workspace, still_open = self.workspace, status.state == "paused"

@@ -205,9 +205,10 @@ PARALLEL = ["ddp", pytest.param("fsdp", marks=TOO_OLD)]
 @pytest.fixture
 def torchrun(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    script, jobs = write(tmp_path / "ranks.py", FINGERPRINT + RANKS), []
+    jobs = []
 
-    def start(before, *after):
+    def start(before, *after, source=RANKS):
+        script = write(tmp_path / "ranks.py", FINGERPRINT + source)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         launcher = [
@@ -260,3 +261,45 @@ def test_the_rank_that_made_the_nan_is_named(torchrun, kind):
     finding = where["stop"]["finding"]
     assert (finding["rank"], finding["step"], finding["op"]) == (1, 4, "sqrt")
     assert "another rank" in ranks["ranks"][0]["stop"]["finding"]["message"]
+
+
+# Rank 1 has a bad sample in step 30. With a third argument, the script itself does what the command should.
+BAD_SAMPLE = """
+    import copy, sys, torch
+    from torch import distributed, nn
+
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1)))
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.manual_seed(rank)
+    for step in range(36):
+        if step == 20:
+            kept = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        optimizer.zero_grad()
+        x = torch.randn(64, 4)
+        x[5] *= float(sys.argv[1]) if (step, rank) == (30, 1) else 1
+        model(x).square().mean().backward()
+        if step != 30 or not sys.argv[2:]:
+            optimizer.step()
+        elif sys.argv[2].startswith("rollback"):
+            model.load_state_dict(kept[0])
+            optimizer.load_state_dict(kept[1])
+    fingerprint(model)
+    distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("factor", "command"), [("1e3", "skipstep"), ("1e3", "rollback 25"), ("nan", "rollback 25")])
+def test_every_rank_drops_the_update(torchrun, factor, command):
+    wanted = fingerprints(torchrun([], factor, command, source=BAD_SAMPLE).communicate(timeout=200)[0])
+    options = ["--no-pause", "--catch", "loss-spike", "--keep-every", "10"]
+    job = torchrun(["-m", "tdebug", "run", *options], factor, source=BAD_SAMPLE)
+    eventually(lambda: any((entry.rank, entry.state) == (1, "paused") for entry in registry.alive()))
+    found = replies(tdebug("attach", *commands("rank 1", "where", "rewind 10", "rewind now", command, "c")))
+    assert all(reply["ok"] for reply in found), found
+    assert (found[1]["stop"]["finding"]["sample"], found[1]["stop"]["step"]) == (5, 30)
+    assert "matches the run" in found[2]["stop"]["message"]
+    output = job.communicate(timeout=100)[0]
+    assert len(wanted) == 2 and fingerprints(output) == wanted and "own hooks" not in output

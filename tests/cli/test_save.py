@@ -69,3 +69,9 @@ def test_diff_of_two_runs(run):
 def test_a_bad_name_is_refused_before_the_run(run):
     assert "must end in .tdb" in run("a.pt", "pass").stderr
     assert "its folder is missing" in run("missing/a.tdb", "pass").stderr
+
+
+def test_quitting_while_rewound_saves_the_present(run):
+    run("a.tdb", "model.bias.data *= torch.nan", "--keep-every", "2", *commands("rewind 2", "layer", "quit"))
+    stop = replies(tdebug("a.tdb", *commands("where")))[0]["stop"]
+    assert (stop["step"], stop["finding"]["kind"]) == (5, "nonfinite-forward")

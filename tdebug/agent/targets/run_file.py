@@ -67,7 +67,7 @@ class RunFile:
         with self._lock:
             if not self._complete:
                 said = self._attempt(self._save_timeline)  # It may be killed before a whole file is written.
-                if self._session.run.is_stopped:
+                if self._session.run.is_stopped and not self._session.run.engine.in_past:
                     self.complete()
                 else:
                     self._complete = True
