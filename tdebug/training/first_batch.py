@@ -1,8 +1,12 @@
 """For `run --check`: records the first training step in full, and runs the model's rules on it."""
 
+import weakref
 from collections.abc import Iterable
 
+from torch import Tensor, nn
+
 from tdebug.diagnosis import diagnose
+from tdebug.diagnosis.rules.model import no_gradient
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
 from tdebug.engine.replay.rerun import Rerun
@@ -25,6 +29,9 @@ class FirstBatch(Observer):
         self._engine, self._launch = engine, launch
         self.diagnosis: Diagnosis | None = None
         self._always_record, self._attempts = engine.settings.record, 0
+        # Notes that another loss may disprove, and the parameters that have yet to get a gradient.
+        self._doubts: list[Finding] = []
+        self._waiting: list[weakref.ref[Tensor]] = []
         self._begin()
 
     def _begin(self) -> None:
@@ -54,12 +61,34 @@ class FirstBatch(Observer):
 
     def backward_ended(self, backward_pass: Pass) -> Iterable[Finding]:
         engine = self._engine
+        if self._doubts:
+            self._review_doubts()
         if self._recording:
             self._end()
             if all_finite(gradients_of(engine.recorder.leaves())):
                 reruns = [Rerun(engine, snapshot) for snapshot in engine.snapshots]
                 self.diagnosis = diagnose(engine.recording, reruns, self._launch.export, self._launch.ignore, True)
+                self._note_doubts(self.diagnosis.findings)
                 for finding in self.diagnosis.findings:
                     for each in [finding, *finding.consequences]:
                         each.call = None  # The recording will be gone.
         return ()
+
+    def _note_doubts(self, findings: list[Finding]) -> None:
+        recording, recorder = self._engine.recording, self._engine.recorder
+        called = {
+            id(root): root
+            for call in recording.calls.values()
+            if call.parent is None and call.grad_enabled and isinstance(root := recorder.callable_of(call), nn.Module)
+        }
+        parameters = (each for root in called.values() for each in root.parameters())
+        self._waiting = [weakref.ref(each) for each in parameters if each.requires_grad and each.grad is None]
+        if self._waiting:
+            self._doubts = [each for each in findings if no_gradient.may_be_disproved(recording, each)]
+
+    def _review_doubts(self) -> None:
+        """An actor or a generator gets its first gradient from a later pass than its critic does."""
+        self._waiting = [each for each in self._waiting if (parameter := each()) is None or parameter.grad is None]
+        if self.diagnosis and not self._waiting:
+            self.diagnosis.findings = [each for each in self.diagnosis.findings if each not in self._doubts]
+            self._doubts = []

@@ -41,6 +41,18 @@ SPAWNED = """
             model(x).square().mean().backward()
             optimizer.step()
 """
+ACTOR_AND_CRITIC = """
+    import sys, torch
+    from torch import nn
+
+    actor, critic = nn.Linear(4, 2), nn.Sequential(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], 0.01)
+    for step in range(4):
+        optimizer.zero_grad()
+        action = actor(torch.randn(8, 4))
+        critic(action if step and "later" in sys.argv else action.detach()).square().mean().backward()
+        optimizer.step()
+"""
 
 
 @pytest.fixture
@@ -69,6 +81,13 @@ def test_with_no_screen_a_finding_is_one_line_and_the_run_goes_on(script):
     (line,) = [line for line in done.stderr.splitlines() if "stale-gradient" in line]
     assert "train.py:14" in line and "zero_grad()" in line
     assert done.returncode == 3 and done.stdout.endswith("step 19\n")
+
+
+@pytest.mark.parametrize(("trained", "expected"), [("later", []), ("never", ["no-gradient"])])
+def test_a_note_on_the_first_batch_falls_once_another_loss_trains_those_weights(tmp_path, trained, expected):
+    assert (
+        kinds(tdebug("run", "--check", "--json", write(tmp_path / "train.py", ACTOR_AND_CRITIC), trained)) == expected
+    )
 
 
 def test_spawned_workers_are_compared(tmp_path):

@@ -61,6 +61,15 @@ def test_catch_stops_at_the_update_that_makes_it_certain(train, kind):
     assert (stop["reason"], stop["step"], stop["finding"]["kind"]) == ("fault", 3, "stale-gradient")
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "lag"),
+    [("never_cleared", 3, 1), ("the_rate_becomes_nan", 50, 1), ("eps_is_zero_in_float16", 0, 0)],
+)
+def test_on_an_accelerator_the_stop_waits_for_the_next_update(train, device, name, step, lag):
+    stop = train(lambda: loops.FAULTY[name][1](device))("catch all on", "continue")["stop"]
+    assert (stop["finding"]["step"], stop["step"]) == (step, step + lag * (device != "cpu"))
+
+
 @pytest.mark.parametrize(("name", "module"), [("never_cleared", ""), ("a_layer_is_replaced", "2")])
 def test_the_module_is_the_one_that_holds_all_the_parameters(train, name, module):
     assert findings_of(train, name, loops.FAULTY[name][1], "cpu")[0]["module"] == module

@@ -34,13 +34,16 @@ class ErasedGradients:
 def judge(erased: ErasedGradients) -> Finding:
     where = f"at {erased.cleared}" if erased.cleared else "again"
     start = f"The gradients from the backward() at {erased.backward} are cleared {where}"
-    details = [f"{erased.erased:,} of {erased.passes:,} backward passes were erased, in each of {UPDATES} updates."]
+    details = [f"It happened in {UPDATES} updates in a row."]
     if erased.loss is Loss.ALL:
         message = f"{start}, before {erased.optimizer} steps. It has no gradient to apply, so nothing is learned."
         hint = "The order is zero_grad(), backward(), step()."
     elif erased.loss is Loss.SOME:
         message = f"{start}, before {erased.optimizer} has used them. Its update gets only the passes after that."
         hint = "To accumulate gradients, call zero_grad() once for each step(), not once for each backward()."
+        details.append(f"The latest lost {erased.erased:,} of its {erased.passes:,} backward passes.")
+        if erased.may_serve_otherwise:
+            message += " That is normal if this pass is only for an input's gradient or a hook."
     else:
         message = f"{start}, and {erased.optimizer} never steps in between, so nothing is learned."
         hint = "Call optimizer.step() after backward()."

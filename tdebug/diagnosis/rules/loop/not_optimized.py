@@ -24,14 +24,13 @@ class LeftOut:
 
 
 def judge(left: LeftOut) -> Finding:
-    start = f"Gradients reach {left.parameters}, which no optimizer holds, so they never change."
-    details = [
-        f"They have {left.parameters.elements:,} elements, and stayed the same for {count(left.passes, 'step')}."
-    ]
+    start = f"Gradients reach {left.parameters}, which no optimizer holds, so those weights never change."
+    size = count(left.parameters.elements, "element")
+    details = [f"They have {size}, and stayed the same for {count(left.passes, 'step')}."]
     if left.replaced:
         message = (
-            f"{start} {left.optimizer} holds {count(left.replaced, 'other parameter')} that the model does not use: "
-            "they were probably replaced or copied after it was built."
+            f"{start} {left.optimizer} holds {count(left.replaced, 'other parameter')} that the model does not use, "
+            "so the weights were probably replaced or copied after it was built."
         )
         hint = "Build the optimizer after the last change to the model."
     elif left.thawed:

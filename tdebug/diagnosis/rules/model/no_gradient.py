@@ -51,6 +51,13 @@ def check(context: Context) -> Iterator[Finding]:
 RULE = Rule(KIND, check)
 
 
+def may_be_disproved(recording: Recording, finding: Finding) -> bool:
+    """Whether it is a note that falls if a later pass gives those parameters a gradient. One of 0 would not do."""
+    cut = recording.get(finding.call)
+    is_bare_note = finding.kind == KIND and finding.severity == "note" and not finding.consequences
+    return is_bare_note and cut is not None and not is_op(cut, Op.FLAT)
+
+
 def add_zero_gradients(index: DataflowIndex, findings: list[Finding]) -> list[Finding]:
     """For a rule whose ops pass no gradient back: give its first warning the parameters that get none."""
     first = next((finding for finding in findings if finding.severity == "warning"), None)
