@@ -56,6 +56,7 @@ class Item:
 
     indices: tuple[int, ...]
     subset: Callable[[], Any] | None  # The dataset, if it is a Subset.
+    likely: int | None = None  # Of several, the one in this row's place.
 
     @property
     def index(self) -> int | None:
@@ -64,9 +65,8 @@ class Item:
     def describe(self, row: int) -> str:
         if self.index is None:
             listed = ", ".join(map(str, self.indices[:LISTED])) + (", …" if len(self.indices) > LISTED else "")
-            return (
-                f"Sample {row} is one of dataset indices {listed}: the batch may have been collated in another order."
-            )
+            guess = f" It is {self.likely}, if collate_fn keeps their order." if self.likely is not None else ""
+            return f"Sample {row} is one of dataset indices {listed}.{guess}"
         said, index = f"Sample {row} of the batch is dataset index {self.index}", self.index
         if (dataset := self.subset() if self.subset else None) is None:
             return f"{said}."
@@ -84,8 +84,10 @@ class _Batch:
     nbytes: int
 
     def item(self, sketch: Sketch, row: int) -> Item:
-        exact = self.ordered and len(sketch.rows) == len(self.indices)
-        return Item((self.indices[row],) if exact else tuple(self.indices), self.subset)
+        index = self.indices[row] if len(sketch.rows) == len(self.indices) else None
+        if self.ordered and index is not None:
+            return Item((index,), self.subset)
+        return Item(tuple(self.indices), self.subset, index)
 
 
 class Batches:

@@ -157,3 +157,9 @@ def test_the_dataset_is_asked_for_nothing_more_and_little_is_kept(train, monkeyp
     assert run("where")["stop"]["finding"]["dataset_index"] == BAD
     assert asked == list(range(40))
     assert len(run.session.run.batches._held) == 4
+
+
+def test_a_custom_collate_fn_gets_a_labelled_guess(fault):
+    loader = DataLoader(data(), 8, shuffle=True, collate_fn=lambda items: [*map(torch.stack, zip(*items))])
+    finding, _ = fault(loader)
+    assert finding["dataset_index"] is None and f"It is {BAD}, if collate_fn keeps their order" in finding["details"][0]
