@@ -125,7 +125,15 @@ def summed_in_place(model, x, step):
     return loss + parts.sum()
 
 
+def penalised(model, x, step):
+    mixed = torch.lerp(x, model(x).detach(), torch.rand(8, 1))
+    mixed.requires_grad = True
+    (slope,) = torch.autograd.grad(model(mixed).tanh().sum(), mixed, create_graph=True)
+    return slope.square().mean()
+
+
 LOSSES = {
+    "a gradient penalty": penalised,
     "two roots and noise": sampled,
     "summed in place": summed_in_place,
     "a large target": lambda model, x, _: (model(x)[..., None] - torch.randn(8, 4, 4096)).square().mean(),

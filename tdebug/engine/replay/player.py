@@ -1,7 +1,7 @@
 """Plays a tape, on the program's weights or on earlier ones."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -88,14 +88,19 @@ class Player:
         with internals.Quiet():
             for key, kept in tape.constants.items():
                 self.tensors[key] = edit(kept.fresh()) if edit else kept.fresh()
-            for key in tape.leaves:
-                self._leaves[id(self.tensors[key])] = self.tensors[key].requires_grad_()
+            self._make_leaves(tape.constants)
             for key, slot in tape.parameters.items():
                 if (parameter := slot.tensor()) is None:
                     raise Refusal(DELETED)
                 self.tensors[key] = self._leaves[id(parameter)] = parameter
 
+    def _make_leaves(self, keys: Iterable[int]) -> None:
+        for key in self._tape.leaves.intersection(keys):
+            with internals.Quiet():
+                self._leaves[id(self.tensors[key])] = self.tensors[key].requires_grad_()
+
     def forward(self, with_graph: bool = True) -> None:
+        with_graph |= any(call.target is torch.autograd.grad for call in self._tape.calls)
         engine, recording = self._engine, self._engine.recording
         for call in self._tape.calls:
             first = len(recording.top_level)
@@ -127,6 +132,7 @@ class Player:
             raise Refusal(f"line {call.line} now gives {len(outputs)} tensors, and gave {len(call.outputs)} then")
         for key, tensor in zip(call.outputs, outputs):
             self.tensors.setdefault(key, tensor)
+        self._make_leaves(call.outputs)
 
     def ends(self) -> tuple[list[Tensor], list[Tensor]]:
         """Where backward starts, and the gradient of each."""

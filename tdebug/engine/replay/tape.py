@@ -81,7 +81,7 @@ class Tape:
     line: int | None
     calls: list[TapeCall] = field(default_factory=list)
     constants: dict[int, HostTensor] = field(default_factory=dict)
-    leaves: set[int] = field(default_factory=set)  # The constants that required grad.
+    leaves: set[int] = field(default_factory=set)  # The constants that required grad, and results that were made to.
     parameters: dict[int, Slot] = field(default_factory=dict)  # Those that an op outside the model reads.
     seeds: dict[int, HostTensor] = field(default_factory=dict)  # Where backward starts, and with what gradient.
     loss: int | None = None  # As it was given to `backward()`.
@@ -240,6 +240,9 @@ class TapeWriter:
                 target = self._engine.recorder.callable_of(call)
                 arguments = rebuild((call.args, call.kwargs or {}), lambda _: PLACEHOLDER)
                 own = (autocast or _default_autocast(inputs)) if call.autocast else {}
+            for value in call.outputs():
+                if (node := node_of(self._recording, value)) and node.leaf:
+                    self.tape.leaves.add(value.id)  # As for a gradient penalty.
             ids = [[value.id for value in values] for values in (inputs, call.outputs())]
             place = call.file, call.line
             self.tape.calls.append(
