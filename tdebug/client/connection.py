@@ -1,11 +1,11 @@
 """One program's sockets: its agent's, and its supervisor's if it has one."""
 
 import itertools
-import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +21,14 @@ from tdebug.supervisor.relay import describe_end
 Reply = TypeVar("Reply")
 DRAIN_SECONDS = 5
 RETRY_SECONDS = 0.01
+SLOW = "slow: it has not answered yet"
+
+
+def reply_to(request: Request[Reply], answer: wire.Answer) -> Reply | Refusal:
+    if answer.error is not None:
+        return Refusal(answer.error)
+    result: Reply = msgspec.msgpack.decode(answer.result, type=request.reply_type())
+    return result
 
 
 class Connection:
@@ -40,7 +48,8 @@ class Connection:
         self._last_of_old_process = Status()
         self._agent: wire.Channel | None = None
         self._supervisor: wire.Channel | None = None
-        self._waiting: dict[int, queue.SimpleQueue[wire.Answer | None]] = {}
+        self._waiting: dict[int, Future[wire.Answer]] = {}
+        self._overdue: set[int] = set()
         self._numbers = itertools.count()
         self._drained = threading.Event()
         self._lock = threading.Lock()
@@ -66,24 +75,50 @@ class Connection:
         """Whether the process has gone."""
         return self.status.state == "exited"
 
+    @property
+    def slow(self) -> bool:
+        """Whether it still owes an answer that was given up on."""
+        return bool(self._overdue)
+
     def ask(self, request: Request[Reply]) -> Reply:
-        number, reply = next(self._numbers), queue.SimpleQueue[wire.Answer | None]()
+        reply = Refusal(SLOW) if self.slow else reply_to(request, self.send(request).result())
+        if isinstance(reply, Refusal):
+            raise reply
+        return reply
+
+    def send(self, request: Request[Any]) -> Future[wire.Answer]:
+        """Ask without waiting."""
+        number, answer = next(self._numbers), Future[wire.Answer]()
         body = wire.encode(request)
         if len(body) > wire.REQUEST_LIMIT - 1024:
             raise Refusal("that command is over the limit of 1 MiB")
         with self._lock:
             agent = self._agent
-            self._waiting[number] = reply
-        sent = agent is not None and agent.send(wire.Ask(number, type(request).__name__, msgspec.Raw(body)))
-        answer = reply.get() if sent else None
-        del self._waiting[number]
-        if answer is None:
-            loading = self.status.state == "loading"
-            raise Refusal("the program has not started yet" if loading else "the program has ended")
-        if answer.error is not None:
-            raise Refusal(answer.error)
-        result: Reply = msgspec.msgpack.decode(answer.result, type=request.reply_type())
-        return result
+            self._waiting[number] = answer
+        if agent is None or not agent.send(wire.Ask(number, type(request).__name__, msgspec.Raw(body))):
+            self._answered(wire.Answer(number, error=self._absence()))
+        return answer
+
+    def give_up(self) -> None:
+        """Release all who wait for an answer. The program still has their requests, and may yet carry them out."""
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+            self._overdue.update(waiting)
+        for number, answer in waiting.items():
+            answer.set_result(wire.Answer(number, error=SLOW))
+        self._on_change()
+
+    def _answered(self, answer: wire.Answer) -> None:
+        with self._lock:
+            waiting = self._waiting.pop(answer.id, None)
+            self._overdue.discard(answer.id)
+        if waiting:
+            waiting.set_result(answer)
+        else:
+            self._on_change()
+
+    def _absence(self) -> str:
+        return "the program has not started yet" if self.status.state == "loading" else "the program has ended"
 
     def tell_supervisor(self, message: wire.Input | wire.Resize | wire.Terminate) -> bool:
         return self._supervisor is not None and self._supervisor.send(message)
@@ -165,13 +200,13 @@ class Connection:
                     self._update(message.status)
                 elif isinstance(message, wire.Output):
                     self._on_output(message)
-                elif reply := self._waiting.get(message.id):
-                    reply.put(message)
+                else:
+                    self._answered(message)
         channel.close()
         with self._lock:
-            self._agent = None
-            for reply in list(self._waiting.values()):
-                reply.put(None)
+            self._agent, unanswered = None, [*self._waiting, *self._overdue]
+        for number in unanswered:
+            self._answered(wire.Answer(number, error=self._absence()))
         return message
 
     def _agent_gone(self, goodbye: wire.Goodbye | None) -> None:

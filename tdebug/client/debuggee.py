@@ -4,10 +4,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
 from typing import TypeVar
 
-from tdebug.client.connection import Connection
+from tdebug.client.connection import Connection, reply_to
 from tdebug.protocol import requests, wire
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.options import Refusal
@@ -16,6 +17,7 @@ from tdebug.protocol.views import Status
 
 Reply = TypeVar("Reply")
 PEER_SECONDS = 2.0  # The wait for the other ranks, which may be stuck in a collective with the one that stopped.
+ANSWER_SECONDS = 5.0
 EXIT_SECONDS = 5
 _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
@@ -26,6 +28,15 @@ def _urgency(rank: Connection) -> float:
     if stop is None or rank.status.state not in ("paused", "exited"):
         return len(_URGENCY)
     return _URGENCY.index(stop.reason) + (0.5 if stop.finding and stop.finding.severity != "error" else 0)
+
+
+def _replies(
+    request: Request[Reply], answers: dict[Connection, futures.Future[wire.Answer]]
+) -> dict[Connection, Reply | Refusal]:
+    for rank, answer in answers.items():
+        if not answer.done():
+            rank.give_up()
+    return {rank: reply_to(request, answer.result()) for rank, answer in answers.items()}
 
 
 class Debuggee:
@@ -63,6 +74,12 @@ class Debuggee:
 
     def ask(self, request: Request[Reply]) -> Reply:
         return self.current.ask(request)
+
+    def ask_each(self, request: Request[Reply], seconds: float = ANSWER_SECONDS) -> dict[Connection, Reply | Refusal]:
+        """Ask every rank at once. One that refuses, is lost or takes longer has the reason in place of a reply."""
+        answers = {rank: rank.send(request) for rank in self.ranks}
+        futures.wait(answers.values(), seconds)
+        return _replies(request, answers)
 
     def ask_all(self, request: Request[Reply]) -> Reply:
         """The current rank's reply. The others may be unable to answer."""

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from tdebug.client.debuggee import Debuggee
@@ -83,3 +84,35 @@ def test_a_program_that_vanishes_has_no_known_status(program):
     assert debuggee.exit_status is None
     with pytest.raises(Refusal, match="has ended"):
         debuggee.ask(requests.Stack())
+
+
+@pytest.fixture
+def job():
+    folders = [ProgramFolder.create() for _ in range(4)]
+    for folder in folders:
+        folder.announce(ProgramEntry(id=folder.id, pid=os.getpid(), target="train.py", state="loading"))
+    debuggee = Debuggee(folders)
+    debuggee.open()
+    agents = [accept(folder) for folder in folders]
+    for rank, agent in enumerate(agents):
+        agent.send(paused(1, "stem", rank=rank))
+    eventually(lambda: all(rank.status.state == "paused" for rank in debuggee.ranks))
+    yield agents, debuggee
+    for agent in agents:
+        agent.close()
+    debuggee.close()
+
+
+def test_each_rank_gives_its_reply_or_the_reason_for_none(job):
+    agents, debuggee = job
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(debuggee.ask_each, requests.HasVariable("x", None), 3)
+        numbers = [agent.receive().id for agent in agents]  # All are asked before any has answered.
+        agents[1].send(wire.Answer(numbers[1], msgspec.Raw(wire.encode(True))))
+        agents[2].send(wire.Answer(numbers[2], error="not here"))
+        agents[3].close()
+        found = [str(reply) for reply in asking.result().values()]
+    assert found == ["slow: it has not answered yet", "True", "not here", "the program has ended"]
+    assert [rank.slow for rank in debuggee.ranks] == [True, False, False, False]
+    agents[0].send(wire.Answer(numbers[0]))
+    eventually(lambda: not debuggee.ranks[0].slow)
