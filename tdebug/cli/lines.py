@@ -71,7 +71,7 @@ class LineMode:
         """Wait for the first stop. Raises Refusal if the target cannot be opened."""
         signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.wait()
-        self.debuggee.current.drain()
+        self.debuggee.main.drain()
         status = self.debuggee.status
         if status.state == "refused":
             raise Refusal(status.activity)
@@ -99,7 +99,7 @@ class LineMode:
     def run(self, line: str, quiet: bool = False) -> CommandResult:
         result = self.console.run(line)
         signal.signal(signal.SIGINT, self._interrupt)
-        self.debuggee.current.drain()
+        self.debuggee.main.drain()
         self._say_notes()
         stop = result.data.get("stop") if result.moved else None
         self.failed |= not result.ok or bool(stop and stop["reason"] == "fault")

@@ -19,6 +19,7 @@ Reply = TypeVar("Reply")
 PEER_SECONDS = 2.0  # The wait for the other ranks, which may be stuck in a collective with the one that stopped.
 ANSWER_SECONDS = 5.0
 EXIT_SECONDS = 5
+_INHERITED = requests.AddBreakpoint, requests.ChangeBreakpoints, requests.Catch  # By ranks that are yet to start.
 _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
 
@@ -45,14 +46,25 @@ class Debuggee:
     def __init__(self, folders: list[ProgramFolder]) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.on_output: Callable[[wire.Output], None] = lambda output: None
-        self.ranks = [Connection(folder, self._changed, lambda output: self.on_output(output)) for folder in folders]
+        self.processes = [self._connection(folder) for folder in folders]  # All that there have been.
+        self.children: set[Connection] = set()  # Those of them that a script started.
+        self.ranks = list(self.processes)  # Those that are shown and moved. Both lists are replaced, never changed.
         self.current = self.ranks[0]
         self._condition = threading.Condition()
-        self._seen_serials = [0] * len(folders)
+        self._seen_serials: dict[Connection, int] = {}
+
+    def _connection(self, folder: ProgramFolder) -> Connection:
+        return Connection(folder, self._changed, lambda output: self.on_output(output))
 
     def open(self) -> None:
-        for rank in self.ranks:
+        for rank in self.processes:
             rank.open()
+
+    @property
+    def main(self) -> Connection:
+        """The process that has the current rank's terminal, and gives the job its exit status."""
+        current = self.current
+        return next((each for each in self.processes if current.folder.id in each.status.children), current)
 
     @property
     def status(self) -> Status:
@@ -65,7 +77,7 @@ class Debuggee:
     @property
     def exit_status(self) -> int | None:
         """As a shell gives it: 128 + N for signal N. It is 0 until the program ends, and None if nobody knows."""
-        status = self.current.exit_stop.status if self.current.exit_stop else 0
+        status = stop.status if (stop := self.main.exit_stop) else 0
         return 128 - status if status and status < 0 else status
 
     def select(self, rank: Connection) -> None:
@@ -84,7 +96,7 @@ class Debuggee:
     def ask_all(self, request: Request[Reply]) -> Reply:
         """The current rank's reply. The others may be unable to answer."""
         current = self.current  # Another rank may stop, and become current, meanwhile.
-        for rank in self.ranks:
+        for rank in self.processes if isinstance(request, _INHERITED) else self.ranks:
             if rank is not current:
                 with suppress(Refusal):
                     rank.ask(request)
@@ -92,26 +104,53 @@ class Debuggee:
 
     def _changed(self) -> None:
         with self._condition:
+            self._follow_children()
             self._select_most_urgent()
             self._condition.notify_all()
         self.on_change()
 
+    def _follow_children(self) -> None:
+        """A script's ranks are shown while they live. It is shown beside them only if it is a rank too, or paused."""
+        known = {each.folder.path: each for each in self.processes}
+        for parent in self.processes:
+            for path in map(parent.folder.path.with_name, parent.status.children):
+                child = known.get(path) or self._connection(ProgramFolder(path))
+                self.children.add(child)
+                if path not in known:
+                    self.processes = [*self.processes, child]
+                    child.open()
+        if self.children:
+            live = {child.folder.id for child in self.children if not child.exited}
+
+            def is_shown(each: Connection) -> bool:
+                status = each.status
+                if each in self.children:
+                    return not each.exited
+                busy = status.state == "paused" and not each.ended
+                return status.rank is not None or busy or live.isdisjoint(status.children)
+
+            ranks = sorted(filter(is_shown, self.processes), key=lambda each: each.status.rank or 0)
+            if ranks != self.ranks and (self.current not in ranks or self.status.state != "paused"):
+                self.current = ranks[0]
+            self.ranks = ranks
+
     def _select_most_urgent(self) -> None:
         """A rank that has just met a fault or a breakpoint becomes current, unless the current one has as well."""
-        for number, rank in enumerate(self.ranks):
-            if rank.status.serial != self._seen_serials[number]:
-                self._seen_serials[number] = rank.status.serial
+        for rank in self.ranks:
+            if rank.status.serial != self._seen_serials.get(rank, 0):
+                self._seen_serials[rank] = rank.status.serial
                 if _urgency(rank) < min(_URGENCY.index("step"), _urgency(self.current)):
                     self.current = rank
 
-    def wait(self, serials: list[int] | None = None, timeout: float | None = None) -> bool:
+    def wait(self, serials: dict[Connection, int] | None = None, timeout: float | None = None) -> bool:
         """Wait for every rank to make a stop after `serials`. Once one has paused, the others get a short time."""
 
         def stopped() -> list[Connection]:
             return [
                 rank
-                for rank, serial in zip(self.ranks, serials or [-1] * len(self.ranks))
-                if rank.exited or (rank.status.state in ("paused", "refused") and rank.status.serial > serial)
+                for rank in self.ranks
+                if (rank.exited and rank not in self.children)
+                or (rank.status.state in ("paused", "refused") and rank.status.serial > (serials or {}).get(rank, -1))
             ]
 
         def all_stopped() -> bool:
@@ -139,7 +178,7 @@ class Debuggee:
             return True
         for rank in rewound if current not in rewound else ():
             self.move_alone(rank, requests.Rewind(None))
-        serials = [rank.status.serial for rank in self.ranks]
+        serials = {rank: rank.status.serial for rank in self.ranks}
         self.ask_all(request)
         return self.wait(serials, timeout)
 
@@ -157,7 +196,7 @@ class Debuggee:
     def end(self) -> None:
         """End the program. A script that has already ended exits by itself, so it keeps its status and output."""
         ended = [rank for rank in self.ranks if rank.ended]
-        for rank in self.ranks:
+        for rank in self.processes:
             if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):
                 with suppress(Refusal):
                     rank.ask(requests.Quit())
@@ -167,28 +206,28 @@ class Debuggee:
             for rank in ended:
                 if not rank.exited:
                     rank.tell_supervisor(wire.Terminate())
-        self._wait_for_exit(self.ranks, EXIT_SECONDS)
+        self._wait_for_exit(self.processes, EXIT_SECONDS)
 
     def detach(self) -> None:
         """Leave the program as it is. A script that has ended exits with its last client: wait for its last output."""
-        for rank in self.ranks:
+        for rank in self.processes:
             rank.close_agent()
         self._wait_for_exit([rank for rank in self.ranks if rank.ended and rank.supervised], EXIT_SECONDS)
 
     def kill(self) -> None:
         """End programs that have only just been connected to, and may be too busy to answer."""
-        entries = [rank.folder.entry() for rank in self.ranks]
+        entries = [rank.folder.entry() for rank in self.processes]
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for rank, entry in zip(self.ranks, entries):
+            for rank, entry in zip(self.processes, entries):
                 if entry and not rank.exited and not rank.tell_supervisor(wire.Terminate()):
                     with suppress(ProcessLookupError):
                         os.kill(entry.pid, number)
-            self._wait_for_exit(self.ranks, 2)
+            self._wait_for_exit(self.processes, 2)
 
     def _wait_for_exit(self, ranks: list[Connection], seconds: float | None) -> None:
         with self._condition:
             self._condition.wait_for(lambda: all(rank.exited for rank in ranks), seconds)
 
     def close(self) -> None:
-        for rank in self.ranks:
+        for rank in self.processes:
             rank.close()

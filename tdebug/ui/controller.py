@@ -112,7 +112,7 @@ class MainController:
         self.layout.arrange(width, height)
         self._paint_header()
         size = wire.Resize(max(40, self.workspace.detail_box.room[0]), height)
-        if size != self._size_sent and self._debuggee.current.tell_supervisor(size):
+        if size != self._size_sent and self._debuggee.main.tell_supervisor(size):
             self._size_sent = size
 
     def tick(self) -> None:
@@ -296,7 +296,7 @@ class MainController:
 
     def _submitted(self, mode: PromptMode, text: str) -> None:
         if mode == "input":
-            self._debuggee.current.tell_supervisor(wire.Input(text.encode(errors="replace") + b"\n"))
+            self._debuggee.main.tell_supervisor(wire.Input(text.encode(errors="replace") + b"\n"))
         elif mode == "filter":
             self.set_filter(text)
         elif text:

@@ -42,7 +42,7 @@ def show_screen(
                 loop.remove_signal_handler(number)
 
     asyncio.new_event_loop().run_until_complete(run())
-    reason, rank, status = app.return_value, debuggee.current, debuggee.status
+    reason, rank, status = app.return_value, debuggee.main, debuggee.status
     ended = debuggee.ended  # Asked first, as the status of a program that we end is not its own.
     exit_status = debuggee.exit_status
     _let_go(debuggee, reason)

@@ -54,9 +54,9 @@ def backward(context: CommandContext, arguments: Arguments) -> CommandResult:
     if not arguments.text:
         return _move("backward", context, arguments)
     debuggee = context.debuggee
-    serial = debuggee.status.serial
+    serials = {debuggee.current: debuggee.status.serial}
     debuggee.ask(requests.BackwardFrom(arguments.text, context.at))
-    debuggee.wait([serial if rank is debuggee.current else -1 for rank in debuggee.ranks])
+    debuggee.wait(serials)
     return current_stop(context)
 
 
