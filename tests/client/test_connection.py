@@ -48,7 +48,7 @@ def program():
 def test_a_restart_in_a_new_process_is_followed(program, last_stop):
     folder, old, debuggee = program
     old.send(paused(8, "old", last_stop))
-    assert debuggee.wait([7], 60)
+    assert debuggee.wait({debuggee.current: 7}, 60)
     with ThreadPoolExecutor() as pool:
         restarted = pool.submit(debuggee.resume, requests.Restart(), 60)
         old.send(wire.Answer(old.receive().id))
@@ -66,9 +66,9 @@ def test_a_restart_in_a_new_process_is_followed(program, last_stop):
 def test_an_ended_script_stays_open_and_keeps_its_status(program):
     _, agent, debuggee = program
     agent.send(paused(8, stop=EXIT))
-    assert debuggee.wait([7], 60) and debuggee.ended and not debuggee.current.exited
+    assert debuggee.wait({debuggee.current: 7}, 60) and debuggee.ended and not debuggee.current.exited
     agent.send(paused(9, "in history"))
-    assert debuggee.wait([8], 60) and debuggee.ended
+    assert debuggee.wait({debuggee.current: 8}, 60) and debuggee.ended
     with ThreadPoolExecutor() as pool:
         ending = pool.submit(debuggee.end)
         assert agent.receive().name == "Quit"
