@@ -45,7 +45,7 @@ ACTOR_AND_CRITIC = """
     import sys, torch
     from torch import nn
 
-    actor, critic = nn.Linear(4, 2), nn.Sequential(nn.Linear(2, 1))
+    actor, critic = nn.Linear(4, 4), nn.Linear(4, 4 if "twin" in sys.argv else 1)  # Both have the same names.
     optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], 0.01)
     for step in range(4):
         optimizer.zero_grad()
@@ -83,8 +83,8 @@ def test_with_no_screen_a_finding_is_one_line_and_the_run_goes_on(script):
     assert done.returncode == 3 and done.stdout.endswith("step 19\n")
 
 
-@pytest.mark.parametrize(("trained", "expected"), [("later", []), ("never", ["no-gradient"])])
-def test_a_note_on_the_first_batch_falls_once_another_loss_trains_those_weights(tmp_path, trained, expected):
+@pytest.mark.parametrize(("trained", "expected"), [("later", []), ("twin", []), ("never", ["no-gradient"])])
+def test_a_cut_on_the_first_batch_is_noted_unless_it_is_a_target_or_trained_later(tmp_path, trained, expected):
     assert (
         kinds(tdebug("run", "--check", "--json", write(tmp_path / "train.py", ACTOR_AND_CRITIC), trained)) == expected
     )

@@ -92,15 +92,19 @@ class DataflowIndex:
         return found
 
     @cached_property
-    def weights(self) -> dict[tuple[str, str], Weight]:
-        """By root and name, in the order of their first use, each with its latest gradient."""
-        found: dict[tuple[str, str], Weight] = {}
+    def weights(self) -> dict[tuple[str, str, int], Weight]:
+        """In the order of their first use, each with its latest gradient.
+
+        By root, name and storage, since two models of one class have the same names.
+        """
+        found: dict[tuple[str, str, int], Weight] = {}
         seen: set[int] = set()
         for op in self.ops:
             for value in self.reads[op.id]:
                 if value.name and value.id not in seen and op.module and self.is_leaf(value):
                     seen.add(value.id)
-                    weight = found.setdefault((op.module.root, value.name), Weight(op.module.root, value, op))
+                    key = op.module.root, value.name, value.storage
+                    weight = found.setdefault(key, Weight(op.module.root, value, op))
                     weight.gradient = self.gradient(value) or weight.gradient
         return {key: weight for key, weight in found.items() if weight.gradient or not self._is_frozen(weight)}
 
@@ -123,7 +127,7 @@ class DataflowIndex:
         return node is not None and node.leaf is not None
 
     def weight(self, op: Call, value: Value) -> Weight | None:
-        return self.weights.get((op.module.root, value.name)) if value.name and op.module else None
+        return self.weights.get((op.module.root, value.name, value.storage)) if value.name and op.module else None
 
     def gradient(self, value: Value) -> Value | None:
         with self._own_passes():

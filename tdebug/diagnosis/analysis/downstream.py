@@ -35,7 +35,7 @@ class Downstream:
         self._index = index
         self.fate: dict[int | None, Fate] = defaultdict(lambda: _NONE)
         self.cut_fate: dict[int | None, Fate] = defaultdict(lambda: _NONE)  # Of its results that have no gradient.
-        self.cut_of: dict[str, Call] = {}  # By the name of a parameter.
+        self.cut_of: dict[tuple[str, int], Call] = {}  # By the name and storage of a parameter.
         self.rewrapped: set[int] = set()  # Ops that read a new leaf in an older result's memory.
         self._aliases: dict[int, Call] = {}
         self._cut_after: dict[int | None, Call] = {}
@@ -107,7 +107,8 @@ class Downstream:
 
     def _note_cut(self, value: Value, cut: Call) -> None:
         if value.name:
-            self.cut_of[value.name] = _likelier(cut, self.cut_of.get(value.name, cut))
+            key = value.name, value.storage
+            self.cut_of[key] = _likelier(cut, self.cut_of.get(key, cut))
         elif value.producer is not None:
             self._cut_after[value.producer] = _likelier(self._cut_after.get(value.producer, cut), cut)
 

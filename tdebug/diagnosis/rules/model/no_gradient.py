@@ -35,7 +35,7 @@ def check(context: Context) -> Iterator[Finding]:
         root = index.root_of[weight.reader.id]
         if root.opaque or not root.grad_enabled or not _is_registered(index, weight):
             continue
-        cut = flow.cut_of.get(weight.value.name)
+        cut = flow.cut_of.get((weight.value.name, weight.value.storage))
         if cut is not None and (weight.gradient is None or is_op(cut, Op.FLAT)):
             by_cut[_grouping(index.recording, cut)].append((cut, weight))
         elif weight.gradient is None and index.finished:
@@ -43,7 +43,12 @@ def check(context: Context) -> Iterator[Finding]:
             if Fate.COUNTS not in fate:
                 unused[not fate].append(weight)
     for pairs in by_cut.values():
-        yield _describe_cut(index, flow, pairs[-1][0], [weight for _, weight in pairs])
+        cut, weights = pairs[-1][0], [weight for _, weight in pairs]
+        # A script detaches the result of a target network.
+        if not (
+            cut.module is None and is_op(cut, Op.STOP) and not index.finished and _is_copy_of_trained(index, weights)
+        ):
+            yield _describe_cut(index, flow, cut, weights)
     for dropped, weights in unused.items():
         yield _describe_unused(index, weights, dropped)
 
