@@ -10,6 +10,7 @@ import msgspec
 
 from tdebug.agent.process import python
 from tdebug.agent.process.program import Program, Unwind
+from tdebug.agent.process.waiting import how_to_attach
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch, ScriptOptions
 
@@ -61,7 +62,7 @@ class _ScriptRunner:
         atexit.register(self._exit)  # Registered first, so it runs after the script's own, and after its threads end.
         python.after_importing_torch(self._debug)
         if not program.supervised:
-            print(f"tdebug: to debug this run, use: tdebug attach {program.folder.id}", file=sys.stderr, flush=True)
+            print(f"tdebug: to debug this run, use: {how_to_attach(program)}", file=sys.stderr, flush=True)
         path, folder = list(sys.path), os.getcwd()
         while True:
             program.server.publish(state="running", activity=f"running {self._script.argv[0]}")

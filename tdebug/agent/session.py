@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Hashable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from tdebug.agent.evaluate.scope import Scope
 from tdebug.agent.handlers.context import ClientView, Context, Outcome, RestartRun, ResumeRun, ShowStop
 from tdebug.agent.process.program import Unwind, flush_output
 from tdebug.agent.process.server import Client, Job, describe_fault
+from tdebug.agent.process.waiting import Wait
 from tdebug.agent.run import Run
 from tdebug.agent.target import RestartMethod, Target
 from tdebug.agent.views.stop import describe_model, describe_stop
@@ -29,6 +31,11 @@ from tdebug.tensors.internals import Quiet
 EAGER = "--eager runs compiled regions uncompiled, so results may differ from a plain run"
 INTERNAL_ERROR_LIMIT = 20
 _OF_THE_PRESENT = requests.Rewind, requests.DropUpdate, requests.Restart  # Even if the user has rewound.
+
+
+def _place_of(stop: StopPoint) -> Hashable:
+    line = (stop.frame.f_code.co_filename, stop.frame.f_lineno) if stop.frame else None
+    return stop.reason, stop.breakpoint or line
 
 
 class Session(Host):
@@ -97,10 +104,11 @@ class Session(Host):
         run = self.run
         run.stop_at(stop)
         run.catch_up(stop.finding)
-        if self.target.will_pause(stop):
+        wait = Wait(self.program, _place_of(stop))
+        if self.target.will_pause(stop) and not (run.engine.settings.script and wait.is_futile and not stop.is_fault):
             self._show(stop)
             self.target.paused()
-            self._serve()
+            self._serve(wait)
         run.resume()
         self.target.resumed()
 
@@ -123,7 +131,7 @@ class Session(Host):
         self.server.publish(
             state="refused", serial=serial, activity=str(refusal), question=refusal.question, options=options
         )
-        self._serve()
+        self._serve(Wait(self.program, None))
 
     def _show(self, place: StopPoint) -> None:
         run, status = self.run, self.server.status
@@ -169,12 +177,14 @@ class Session(Host):
 
     # Serving
 
-    def _serve(self) -> None:
+    def _serve(self, wait: Wait) -> None:
         """Returns when the program is to run. After a script's exit, that is once nobody is attached."""
         while not (self.run.present.reason == "exit" and (self.leaving or not self.server.has_clients)):
             if self.leaving:
                 raise Unwind
-            job = self.server.next_job()
+            if (seconds := wait.seconds_left()) == 0:
+                return self._give_up()
+            job = self.server.next_job(seconds)
             outcome = self._do(job) if job else None
             if isinstance(outcome, ResumeRun):
                 return
@@ -182,6 +192,13 @@ class Session(Host):
                 self._show(outcome.stop)
             elif isinstance(outcome, RestartRun):
                 self._restart(outcome.method)
+
+    def _give_up(self) -> None:
+        run = self.run
+        run.leave_past()
+        self.target.nobody_came(run.present)
+        self.controller.move("continue", "", run.recording, run.present)
+        self.server.publish(state="running", activity="running")
 
     def _do(self, job: Job) -> Outcome | None:
         """The new state is published before the reply goes, and acted on after."""

@@ -1,9 +1,9 @@
 """What differs between the things that can be debugged: a model, a script, a saved file, or a caller of the API."""
 
-import sys
 from enum import Enum, auto
 
 from tdebug.agent.process.program import Program
+from tdebug.agent.process.waiting import how_to_attach, say
 from tdebug.engine.control.controller import StopPoint
 from tdebug.tensors import devices
 
@@ -25,9 +25,13 @@ class Target:
     def paused(self) -> None:
         """The stop has been published."""
         program, stop = self.program, self.program.server.status.stop
-        if not program.supervised and not program.server.has_clients and stop is not None and stop.reason != "exit":
+        alone = not (program.supervised or program.server.has_clients)
+        if alone and program.launch.wait != 0 and stop is not None and stop.reason != "exit":
             why = stop.finding.message if stop.finding else f"paused in step {stop.step} at {stop.file}:{stop.line}"
-            print(f"tdebug: {why}\ntdebug: waiting for: tdebug attach {program.folder.id}", file=sys.stderr, flush=True)
+            say(f"tdebug: {why}\ntdebug: waiting for: {how_to_attach(program)}")
+
+    def nobody_came(self, stop: StopPoint) -> None:
+        """The wait is over. If this returns, the program goes on."""
 
     def resumed(self) -> None:
         pass

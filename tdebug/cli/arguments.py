@@ -137,6 +137,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--steps", type=_steps, metavar="N", help="with --check, end the run after N steps")
     add("--catch", action="append", default=[], type=_catch, metavar="KIND", help="also stop at this finding, or all")
     add("--no-pause", action="store_true", help="do not stop at the first call")
+    add("--wait", metavar="DURATION", help="with nobody attached, wait only this long at a stop: 0, 90s, 30m, 2h")
     add("--save", metavar="FILE.tdb", help="save when the run ends, with a fingerprint of each step for diff")
     add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
     add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="off: look for no NaN or loop fault")

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tdebug.cli import arguments, diff, extras
 from tdebug.cli.model import load_options
 from tdebug.protocol.folders import ProgramFolder, home
-from tdebug.protocol.launch import Launch, ScriptOptions
+from tdebug.protocol.launch import Launch, ScriptOptions, seconds_to_wait
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Breakpoint
 from tdebug.supervisor import registry, start
@@ -53,6 +53,7 @@ def _dispatch(verb: str, options: Namespace) -> int:
     screen = _has_screen() and not in_lines
     if verb == "run" and not in_lines and (not screen or "LOCAL_RANK" in os.environ):
         _run_unattended(launch, options.commands)
+    launch.client_expected = True
     folder = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
     return _front_end(verb, [folder], options, screen)
 
@@ -71,6 +72,8 @@ def _launch(verb: str, options: Namespace) -> Launch:
     if verb == "run":
         launch.script = _script_options(options)
         launch.kind, launch.target = "run", launch.script.argv[0]
+        wait = seconds_to_wait(options.wait)
+        launch.wait = 0 if options.check or options.save_on_fault else wait
         for kind in options.catch:
             launch.set_catch(kind, True)
         return launch
@@ -123,6 +126,7 @@ def _recording_path(name: str | None) -> str | None:
 
 def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
     """Become the script, so that its stdin, output, signals and exit status are exactly its own."""
+    launch.client_expected = bool(commands)
     folder, command = start.prepare(launch, supervised=False)
     if commands:
         client = [sys.executable, "-m", "tdebug", "attach", folder.id, "--only", "--batch"]

@@ -1,10 +1,12 @@
 """What a new program process is told to do."""
 
+import os
+import re
 from typing import Literal
 
 from msgspec import Struct, field
 
-from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.protocol.views import LOOP_KINDS, Breakpoint, Kind
 
 
@@ -43,6 +45,8 @@ class Launch(Struct, kw_only=True):
     catch: bool = True  # Whether to stop at a NaN or Inf.
     caught: list[str] = field(default_factory=lambda: ["nonfinite-update"])  # The kinds of loop finding to stop at.
     interactive: bool = True  # False if nobody can ask for `backward EXPR`, so that the graph need not be kept.
+    wait: float | None = None  # Seconds at a stop with nobody attached. None is for ever.
+    client_expected: bool = False  # A front end was started with it, and may be slower to load.
     breakpoints: list[Breakpoint] = []  # These two carry over to a new process.
     displays: list[str] = []
 
@@ -57,3 +61,14 @@ class Launch(Struct, kw_only=True):
             self.catch = on
         kinds = {"all": LOOP_KINDS, "nonfinite": ["nonfinite-update"]}.get(kind, [kind])
         self.caught = [other for other in self.caught if other not in kinds] + (list(kinds) if on else [])
+
+
+def seconds_to_wait(flag: str | None = None) -> float | None:
+    """What `--wait` says, or else TDEBUG_WAIT."""
+    source, text = ("TDEBUG_WAIT", os.environ.get("TDEBUG_WAIT") or None) if flag is None else ("--wait", flag)
+    if text is None:
+        return None
+    found = re.fullmatch(r"0|(\d{1,9}(?:\.\d+)?)([smhd])", text.strip().lower())
+    if found is None:
+        raise Refusal(f"{source}: {text!r} is not a duration such as 0, 90s, 30m or 2h")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]] if found[1] else 0.0

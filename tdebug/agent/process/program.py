@@ -37,6 +37,8 @@ class Program:
         distributed = launch.kind == "run" and rank.isdigit() and "WORLD_SIZE" in os.environ
         status = Status(kind=launch.kind, target=launch.target, rank=int(rank) if distributed else None)
         self.server = Server(folder, status, self._before_session)
+        if launch.client_expected:
+            self.server.expect_client()
         self._position: mmap.mmap | None = None
         if supervised:
             self._prepare_for_crash()

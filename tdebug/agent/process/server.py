@@ -21,6 +21,7 @@ from tdebug.protocol.views import Status
 CLIENT_LIMIT = 16
 BACKLOG_LIMIT = 256
 GREETING_SECONDS = 10
+ARRIVAL_SECONDS = 60
 TICK_SECONDS = 0.25
 # These are answered at once, on the client's thread, even while the program runs.
 _URGENT = (
@@ -112,6 +113,12 @@ class Server:
     def has_clients(self) -> bool:
         return self.alone_since is None
 
+    def expect_client(self) -> None:
+        """One has been started, so the time alone does not count yet."""
+        with self._lock:
+            if self.alone_since is not None:
+                self.alone_since = time.monotonic() + ARRIVAL_SECONDS
+
     def answer_urgent_with(self, handler: Callable[[Request[Any]], Any]) -> None:
         self._urgent = handler
 
@@ -133,8 +140,11 @@ class Server:
             if client.greeted:
                 client.send(message)
 
-    def next_job(self) -> Job | None:
-        return self._jobs.get()
+    def next_job(self, timeout: float | None = None) -> Job | None:
+        try:
+            return self._jobs.get(timeout=timeout)
+        except queue.Empty:
+            return None
 
     def wake(self) -> None:
         """Make `next_job` return None."""

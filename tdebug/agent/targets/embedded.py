@@ -25,7 +25,7 @@ from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.state import SUSPENDED, WATCH, LoopPhase
 from tdebug.loading import Loaded
 from tdebug.protocol.folders import ProgramFolder
-from tdebug.protocol.launch import Launch, ScriptOptions
+from tdebug.protocol.launch import Launch, ScriptOptions, seconds_to_wait
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Diagnosis
 from tdebug.recording.structure import rebuild
@@ -93,6 +93,10 @@ class BorrowedModel(Target):
         if not self.screen.open():
             super().paused()
 
+    def nobody_came(self, stop: StopPoint) -> None:
+        self.session.leave()
+        raise Unwind
+
     def restart_method(self) -> RestartMethod:
         if devices.any_failed():
             raise Refusal("the device has failed, and only a new process can use it: quit, and run your program again")
@@ -125,11 +129,14 @@ def _name(loaded: Loaded) -> str:
 
 
 def debug(loaded: Loaded) -> None:
-    with visiting(Launch(kind="model", target=_name(loaded)), BorrowedModel) as target:
+    with visiting(Launch(kind="model", target=_name(loaded), wait=seconds_to_wait()), BorrowedModel) as target:
         try:
             while not target.session.leaving:
                 with suppress(Unwind), _borrowed(loaded) as borrowed:
-                    target.session.stay_at(debug_model(target.session, borrowed))
+                    try:
+                        target.session.stay_at(debug_model(target.session, borrowed))
+                    finally:  # Or putting the model back could stop too.
+                        target.session.run.hooks.remove()
         finally:
             target.screen.close()
 
@@ -159,6 +166,7 @@ class AdoptedProgram(ScriptTarget):
 
     def __init__(self) -> None:
         launch = Launch(kind="run", target=sys.argv[0] or "python", script=ScriptOptions(argv=[], pause=False))
+        launch.wait = seconds_to_wait()
         super().__init__(Program(ProgramFolder.create(), launch, supervised=False))
         self._screen = Screen(self.program)
         self.begin(threading.get_ident())

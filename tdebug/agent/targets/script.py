@@ -7,7 +7,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from tdebug.agent.process.program import Program
+from tdebug.agent.process.waiting import say
 from tdebug.agent.session import Session
 from tdebug.agent.target import RestartMethod, Target
 from tdebug.agent.targets.run_file import RunFile
@@ -80,6 +83,19 @@ class ScriptTarget(Target):
         if stop.reason == "fault" and self._options.save_on_fault:
             self._save_and_end(stop, self._own_path(self._options.save_on_fault))
         return stop.reason != "exit" or self.session.server.has_clients
+
+    def nobody_came(self, stop: StopPoint) -> None:
+        shown = self.session.server.status.stop
+        if stop.finding:
+            say(replace(stop.finding, rank=self.session.server.status.rank).one_line())
+        if not (stop.is_fault or stop.reason == "end"):
+            where = f" from {shown.file}:{shown.line}" if shown and shown.file else ""
+            say(f"tdebug: nobody attached, so the run goes on{where}")
+        elif not self.session.recording.failure:  # After an exception, the program ends in its own way.
+            say("tdebug: nobody attached, so the run ends")
+            if self._file:
+                self._file.complete()
+            self.program.end(int(stop.is_fault))
 
     def _own_path(self, name: str) -> Path:
         rank = self.session.server.status.rank

@@ -43,6 +43,11 @@ class StopPoint:
     stack: list[ActiveCall] = field(default_factory=list)
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
 
+    @property
+    def is_fault(self) -> bool:
+        """A note, such as a loss spike, can stop the program too."""
+        return self.reason == "fault" and not (self.finding and self.finding.severity == "note")
+
 
 class Controller:
     """It outlives a restart. Breakpoints and `interrupt` may come from any thread."""
