@@ -79,16 +79,19 @@ class _ScriptRunner:
 
     def _debug(self) -> None:
         if os.getpid() == self._program.pid:
+            from tdebug.agent.targets.children.parent import Parent
             from tdebug.agent.targets.script import ScriptTarget
 
-            self._target = self._target or ScriptTarget(self._program)
+            if self._target is None:
+                self._target = ScriptTarget(self._program)
+                self._parent = Parent(self._target.session)
             self._target.begin()
 
     def _attempt(self) -> int:
         try:
             status = python.run(self._script.argv, self._script.module)
         except Exception as error:  # noqa: BLE001 - the script's own, which is shown and opens a post-mortem.
-            if target := self._debugged:
+            if (target := self._debugged) and not self._parent.is_from_rank(error):
                 target.failed(error)
             else:
                 python.print_traceback(error)

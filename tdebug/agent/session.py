@@ -245,6 +245,8 @@ class Session(Host):
 
     def _answer_urgent(self, request: Request[Any]) -> Any:
         """On the client's thread, perhaps while the program runs."""
+        if isinstance(request, requests.Conclude):
+            return self.target.conclude()
         if isinstance(request, requests.Quit):
             return self.leave() if self.run.present.reason == "exit" else self.target.quit()
         if not isinstance(request, requests.Interrupt):

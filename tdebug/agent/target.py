@@ -40,6 +40,9 @@ class Target:
         """Raises Refusal if it cannot be started again."""
         return RestartMethod.NEW_PROCESS if devices.any_failed() else RestartMethod.UNWIND
 
+    def conclude(self) -> None:
+        """Any thread may call it. The process is about to be ended."""
+
     def quit(self) -> None:
         """Any thread may call it."""
         self.program.end(1)

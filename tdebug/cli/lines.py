@@ -19,9 +19,9 @@ from tdebug.client.commands.moving import current_stop
 from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.verdict import Verdict
 from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import FINDING_KINDS, Diagnosis, SkippedCheck
 from tdebug.render import reports
 from tdebug.render.text import SUSPECT, TerminalStyle, safe, to_ascii, wrap
 
@@ -67,7 +67,7 @@ class LineMode:
             print(to_ascii(text) if self.terminal.ascii else text, file=stream)
         stream.flush()
 
-    def start(self, show_fault: bool = True) -> None:
+    def start(self) -> None:
         """Wait for the first stop. Raises Refusal if the target cannot be opened."""
         signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.wait()
@@ -80,11 +80,10 @@ class LineMode:
         self._say_notes()
         if status.stop and status.stop.reason == "fault" and status.kind in ("model", "run"):
             self.failed = True
-            if show_fault:
-                self.write(current_stop(self.console).lines, sys.stderr if self.json else None)
+            self.write(current_stop(self.console).lines, sys.stderr if self.json else None)
 
     def _say_notes(self) -> None:
-        for note in self.debuggee.status.notes:
+        for note in (note for each in self.debuggee.processes for note in each.status.notes):
             if note not in self._notes_said:
                 self._notes_said.add(note)
                 self.write(wrap(f"tdebug: {note}", 10_000, SUSPECT), sys.stderr)
@@ -146,28 +145,23 @@ class LineMode:
         return int(any(finding.severity != "note" for finding in findings)) or _diff_status(result)
 
     def check_script(self) -> int:
-        """For `run --check`, once the script has ended or has met its one stop."""
-        debuggee = self.debuggee
-        while (stop := debuggee.status.stop) and stop.reason in ("step", "breakpoint"):  # `tdebug.breakpoint()`.
-            self.run("continue", quiet=True)
-        if debuggee.current.exited:
-            return self._report_lost_script()
-        found = self.report("findings")
-        if debuggee.ended:
-            debuggee.end()  # It may yet print, or fail as it exits.
-            return found or self.exit_status()
-        return found or int(self.failed)
-
-    def _report_lost_script(self) -> int:
-        """It crashed, left by `os._exit`, or never imported torch. Only what it had already found is known."""
-        findings, stop = self.debuggee.status.findings, self.debuggee.current.exit_stop
-        reason = (stop.message if stop else "") or "the script ended without importing torch, or by os._exit"
-        diagnosis = Diagnosis(findings, [], [SkippedCheck(kind, reason) for kind in FINDING_KINDS])
+        """For `run --check`: one report, once the script has ended or any rank has met a fault."""
+        debuggee, verdict = self.debuggee, Verdict(self.debuggee)
+        debuggee.wait_until_loaded()
+        signal.signal(signal.SIGINT, self._interrupt)
+        verdict.await_end()
+        diagnosis, stopped = verdict.diagnosis(), bool(verdict.faults())
+        debuggee.main.drain()
+        self._say_notes()
         if self.json:
             print(to_json({"version": 1, **asdict(diagnosis)}))
         else:
             self.write(reports.diagnosis_lines(diagnosis, self.console.width))
-        return int(any(finding.severity != "note" for finding in findings)) or self.exit_status()
+        found = int(stopped or any(finding.severity != "note" for finding in diagnosis.findings))
+        if verdict.cut_short:
+            return found
+        debuggee.end()  # It may yet print, or fail as it exits.
+        return found or self.exit_status()
 
     def run_to_end(self) -> None:
         while self.debuggee.status.kind == "model" and (stop := self.debuggee.status.stop):
@@ -193,7 +187,6 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
     lines, keep = LineMode(debuggee, options.json, options.ascii, getattr(options, "theme", None)), verb == "attach"
     try:
         if verb == "run" and options.check:
-            lines.start(show_fault=False)
             return lines.check_script()
         lines.start()
         if verb == "check":

@@ -19,6 +19,7 @@ Reply = TypeVar("Reply")
 PEER_SECONDS = 2.0  # The wait for the other ranks, which may be stuck in a collective with the one that stopped.
 ANSWER_SECONDS = 5.0
 EXIT_SECONDS = 5
+SAVE_SECONDS = 60
 _INHERITED = requests.AddBreakpoint, requests.ChangeBreakpoints, requests.Catch  # By ranks that are yet to start.
 _URGENCY = ["fault", "breakpoint", "step", "end", "interrupt", "exit"]
 
@@ -166,6 +167,10 @@ class Debuggee:
                 self.current = next(iter(paused()), self.current)
         return True
 
+    def wait_until(self, holds: Callable[[], bool], timeout: float | None = None) -> None:
+        with self._condition:
+            self._condition.wait_for(holds, timeout)
+
     def wait_until_loaded(self) -> None:
         with self._condition:
             self._condition.wait_for(lambda: self.status.state != "loading")
@@ -196,6 +201,8 @@ class Debuggee:
     def end(self) -> None:
         """End the program. A script that has already ended exits by itself, so it keeps its status and output."""
         ended = [rank for rank in self.ranks if rank.ended]
+        if self.children:
+            futures.wait([each.send(requests.Conclude()) for each in self.processes], SAVE_SECONDS)
         for rank in self.processes:
             if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):
                 with suppress(Refusal):

@@ -60,8 +60,8 @@ class ProgramFolder:
     path: Path
 
     @classmethod
-    def create(cls) -> "ProgramFolder":
-        path = home() / os.urandom(3).hex()
+    def create(cls, inside: Path | None = None) -> "ProgramFolder":
+        path = (inside or home()) / os.urandom(3).hex()
         path.mkdir(mode=0o700)
         return cls(path)
 

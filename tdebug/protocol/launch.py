@@ -9,6 +9,15 @@ from msgspec import Struct, field
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.protocol.views import LOOP_KINDS, Breakpoint, Kind
 
+PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# For `python -c`. The working directory must not shadow our imports, but tdebug itself may not be installed.
+IMPORT_TDEBUG = f"""\
+import sys
+if not sys.path[0]: del sys.path[0]
+sys.path.append({PACKAGE_ROOT!r})
+import tdebug
+sys.path.pop()"""
+
 
 class ScriptOptions(Struct, kw_only=True):
     argv: list[str]
@@ -47,6 +56,8 @@ class Launch(Struct, kw_only=True):
     interactive: bool = True  # False if nobody can ask for `backward EXPR`, so that the graph need not be kept.
     wait: float | None = None  # Seconds at a stop with nobody attached. None is for ever.
     client_expected: bool = False  # A front end was started with it, and may be slower to load.
+    group: str = ""  # For a rank that a script has started: what the processes of that job share.
+    shown_output: str = ""  # For the same: the identity of the output that the supervisor keeps.
     breakpoints: list[Breakpoint] = []  # These two carry over to a new process.
     displays: list[str] = []
 

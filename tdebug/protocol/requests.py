@@ -72,6 +72,10 @@ class Interrupt(Request[None]):
     pass
 
 
+class Conclude(Request[None]):
+    """The job is about to be ended, and its processes take each other down with no time to save."""
+
+
 class Quit(Request[None]):
     pass
 

@@ -192,6 +192,7 @@ class Status(Struct, kw_only=True):
     activity: str = "starting Python"
     model: ModelSummary = ModelSummary()
     rank: int | None = None
+    output: str = ""  # Where its output goes, if that is not to the front end.
     children: list[str] = []  # The ids of the ranks that the script has started.
     step: int = 0
     stop: Stop | None = None

@@ -21,6 +21,13 @@ class Hello(Struct, tag=True):
     version: int
 
 
+class Join(Struct, tag=True):
+    """From a new rank to the script that started it. The reply is its `Launch`."""
+
+    id: str
+    rank: int
+
+
 class Ask(Struct, tag=True):
     id: int
     name: str

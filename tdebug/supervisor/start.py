@@ -6,19 +6,10 @@ from typing import NoReturn
 
 from tdebug.protocol import wire
 from tdebug.protocol.folders import ProgramEntry, ProgramFolder
-from tdebug.protocol.launch import Launch
+from tdebug.protocol.launch import IMPORT_TDEBUG, Launch
 from tdebug.supervisor.relay import Supervisor
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-# The working directory must not shadow our imports, but tdebug itself may not be installed.
-_BOOT = f"""\
-import sys
-if not sys.path[0]: del sys.path[0]
-sys.path.append({_ROOT!r})
-import tdebug
-sys.path.pop()
-from tdebug.agent.main import main
-main()"""
+_BOOT = f"{IMPORT_TDEBUG}\nfrom tdebug.agent.main import main\nmain()"
 
 
 def _announce(folder: ProgramFolder, launch: Launch, pid: int) -> None:

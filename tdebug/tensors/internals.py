@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -485,6 +486,38 @@ def _with_argument(function: Callable[..., Any], name: str, value: Any) -> Calla
         return function(**arguments | {name: value})
 
     return call
+
+
+def before_default_group(callback: Callable[[int, int], None]) -> None:
+    """Call it with this process's rank and the number of ranks, whenever `init_process_group` has learnt them."""
+    if not torch.distributed.is_available():
+        return
+    c10d: Any = torch.distributed.distributed_c10d
+    original, inside = c10d._new_process_group_helper, threading.local()
+
+    @wraps(original)
+    def make_group(*args: Any, **kwargs: Any) -> Any:
+        if torch.distributed.is_initialized() or getattr(inside, "call", False):
+            return original(*args, **kwargs)
+        given, outermost = inspect.signature(original).bind(*args, **kwargs).arguments, c10d._new_process_group_helper
+        if given["group_rank"] >= 0:  # MPI gives it only later.
+            callback(given["group_rank"], given["group_size"])
+        inside.call = True
+        try:  # The callback may have wrapped this function, and that must apply to this group too.
+            return (original if c10d._new_process_group_helper is outermost else c10d._new_process_group_helper)(
+                *args, **kwargs
+            )
+        finally:
+            inside.call = False
+
+    c10d._new_process_group_helper = make_group
+
+
+def spawn_index(process: Any) -> int | None:
+    """Its number among the processes of `torch.multiprocessing.spawn`, if it is one."""
+    target = getattr(process, "_target", None)
+    is_spawned = target is sys.modules["torch.multiprocessing.spawn"]._wrap
+    return process._args[1] if is_spawned else None
 
 
 def output_shape(node: Any) -> tuple[int, ...] | None:

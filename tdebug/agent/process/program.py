@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from tdebug.agent.process import output
 from tdebug.agent.process.server import Server
 from tdebug.protocol import wire
 from tdebug.protocol.folders import ProgramFolder
@@ -27,22 +28,39 @@ class Unwind(BaseException):
 class Program:
     current: "Program | None" = None
 
-    def __init__(self, folder: ProgramFolder, launch: Launch, supervised: bool) -> None:
+    def __init__(self, folder: ProgramFolder, launch: Launch, supervised: bool, rank: int | None = None) -> None:
         self.folder, self.launch, self.supervised = folder, launch, supervised
         self.pid = os.getpid()
         self._environment, self._directory = dict(os.environ), os.curdir
         with suppress(FileNotFoundError):  # It has been deleted.
             self._directory = os.getcwd()
-        rank = os.environ.get("RANK", "")
-        distributed = launch.kind == "run" and rank.isdigit() and "WORLD_SIZE" in os.environ
-        status = Status(kind=launch.kind, target=launch.target, rank=int(rank) if distributed else None)
-        self.server = Server(folder, status, self._before_session)
+        if (
+            rank is None
+            and launch.kind == "run"
+            and os.environ.get("RANK", "").isdigit()
+            and "WORLD_SIZE" in os.environ
+        ):
+            rank = int(os.environ["RANK"])
+        self.shown_output = output.identity() if supervised else launch.shown_output
+        elsewhere = "" if output.identity() == self.shown_output else output.description()
+        status = Status(kind=launch.kind, target=launch.target, rank=rank, output=elsewhere)
+        group = launch.group or ("" if rank is None else self._job())
+        self.server = Server(folder, status, self._before_session, group)
         if launch.client_expected:
             self.server.expect_client()
         self._position: mmap.mmap | None = None
         if supervised:
             self._prepare_for_crash()
         Program.current = self
+
+    def _job(self) -> str:
+        return f"{os.environ.get('MASTER_PORT')}-{self.launch.target}"
+
+    def become_rank(self, rank: int) -> None:
+        """The process group knows better than the environment."""
+        if not self.server.group and "MASTER_PORT" in os.environ:
+            self.server.group = self._job()
+        self.server.publish(rank=rank)
 
     def end_when_abandoned(self) -> None:
         """So that a model that nobody returns to does not hold a GPU."""

@@ -50,7 +50,7 @@ def after_importing_torch(callback: Callable[[], None]) -> None:
 def run(argv: list[str], is_module: bool) -> int:
     """Returns the exit status. An exception of the script's is raised."""
     try:
-        _execute(argv, is_module)
+        execute(argv, is_module)
     except SystemExit as exit:
         if exit.code is None or isinstance(exit.code, int):
             return exit.code or 0
@@ -70,7 +70,7 @@ def print_traceback(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(steps), steps)
 
 
-def _execute(argv: list[str], is_module: bool) -> None:
+def execute(argv: list[str], is_module: bool) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")  # It stays, as spawn and pickling at exit look it up.
     vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
     sys.argv = list(argv)

@@ -41,6 +41,7 @@ class Screen:
                 return self._usable
             command = [sys.executable, "-m", "tdebug", "attach", self._program.folder.id]
             self._program.server.expect_client()
+            self._program.server.publish(output="")
             self._process = subprocess.Popen(command)
             self._printed, self._relayed = tempfile.TemporaryFile(), 0  # noqa: SIM115 - `_restore` closes it.
             self._saved = [os.dup(1), os.dup(2)]

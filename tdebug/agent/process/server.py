@@ -26,6 +26,7 @@ TICK_SECONDS = 0.25
 # These are answered at once, on the client's thread, even while the program runs.
 _URGENT = (
     requests.Interrupt,
+    requests.Conclude,
     requests.Quit,
     requests.AddBreakpoint,
     requests.ChangeBreakpoints,
@@ -93,8 +94,10 @@ def not_now(request: Request[Any]) -> None:
 
 
 class Server:
-    def __init__(self, folder: ProgramFolder, status: Status, urgent: Callable[[Request[Any]], Any]) -> None:
-        self.folder, self.status = folder, status
+    def __init__(
+        self, folder: ProgramFolder, status: Status, urgent: Callable[[Request[Any]], Any], group: str = ""
+    ) -> None:
+        self.folder, self.status, self.group = folder, status, group
         self._urgent = urgent
         self.on_tick: list[Callable[[], None]] = []
         self.alone_since: float | None = time.monotonic()
@@ -103,7 +106,7 @@ class Server:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._listener = folder.listen("agent")
-        self._announced = ""
+        self._announced: object = None
         self.publish()
         for work in (self._accept, self._tick):
             threading.Thread(target=work, name="tdebug", daemon=True).start()
@@ -125,11 +128,10 @@ class Server:
     def publish(self, **changes: Any) -> None:
         with self._lock:
             status = self.status = replace(self.status, **changes)
-            if status.state != self._announced:
-                self._announced = status.state
-                group = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
+            if (status.state, status.rank) != self._announced:
+                self._announced = status.state, status.rank
                 entry = ProgramEntry(id=self.folder.id, pid=os.getpid(), target=status.target, state=status.state)
-                self.folder.announce(replace(entry, kind=status.kind, rank=status.rank, group=group))
+                self.folder.announce(replace(entry, kind=status.kind, rank=status.rank, group=self.group))
             self.broadcast(wire.Update(status))
             while status.state not in ("paused", "refused") and not self._jobs.empty():
                 if job := self._jobs.get():

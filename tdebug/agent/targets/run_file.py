@@ -23,8 +23,8 @@ REFRESH_SHARE = 0.005  # Of the run's time, at most.
 class RunFile:
     """Only a program that has stopped can be saved whole. Its timeline can be at any moment, from any thread."""
 
-    def __init__(self, session: Session, path: Path) -> None:
-        self._session, self._path = session, path
+    def __init__(self, session: Session, name: Callable[[], Path]) -> None:
+        self._session, self._name, self._path = session, name, name()
         self._lock = threading.RLock()
         self._due, self._step = 0.0, -1
         self._complete = False
@@ -60,7 +60,7 @@ class RunFile:
     def _save_timeline(self) -> str:
         return save_timeline(self._session.run, self._session.server.status, self._path)
 
-    def _cut_off(self) -> None:
+    def cut_off(self) -> None:
         """The process is about to end, wherever the program is."""
         if os.getpid() != self._pid:
             return
@@ -75,14 +75,14 @@ class RunFile:
 
     def _save_and_exit(self, status: int) -> NoReturn:
         try:
-            self._cut_off()
+            self.cut_off()
         finally:
             self._exit(status)
 
     def _terminated(self, number: int, frame: FrameType | None) -> None:
         if signal.getsignal(number) == self._terminated:  # Or else the script's own handler has passed it on.
             try:
-                self._cut_off()
+                self.cut_off()
             finally:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
@@ -93,6 +93,10 @@ class RunFile:
 
     def _attempt(self, save: Callable[[], str]) -> str:
         try:
+            if (path := self._name()) != self._path:  # The process has learnt its rank.
+                if self._step >= 0:
+                    self._path.unlink(missing_ok=True)
+                self._path = path
             with Quiet():
                 return save()
         except Refusal as refusal:

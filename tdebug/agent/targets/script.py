@@ -31,7 +31,8 @@ class ScriptTarget(Target):
         super().__init__(program)
         assert program.launch.script is not None
         self._options, self.session = program.launch.script, Session(self)
-        self._file = RunFile(self.session, self._own_path(self._options.save)) if self._options.save else None
+        save = self._options.save
+        self._file = RunFile(self.session, lambda: self._own_path(save)) if save else None
         internals.lengthen_collective_timeouts(COLLECTIVE_TIMEOUT)
         os.register_at_fork(after_in_child=lambda: self.session.run.hooks.remove())
 
@@ -82,7 +83,12 @@ class ScriptTarget(Target):
             self._file.complete()
         if stop.reason == "fault" and self._options.save_on_fault:
             self._save_and_end(stop, self._own_path(self._options.save_on_fault))
-        return stop.reason != "exit" or self.session.server.has_clients
+        awaited = self.program.launch.group and not self._options.check  # By the script that started this rank.
+        return stop.reason != "exit" or (self.session.server.has_clients and not awaited)
+
+    def conclude(self) -> None:
+        if self._file:
+            self._file.cut_off()
 
     def nobody_came(self, stop: StopPoint) -> None:
         shown = self.session.server.status.stop

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from rich.text import Text
 
 from tdebug.render import rows
-from tdebug.render.text import DIM
+from tdebug.render.text import DIM, wrap
 from tdebug.ui.panes.base import Drawing, Pane, Snapshot
 from tdebug.ui.transcript import Transcript
 
@@ -34,9 +34,14 @@ class OutputPane(Pane[OutputState]):
             room = max(8, snapshot.height * 2 // 3)
             lines = rows.curves(status.losses, status.gradient_norms, width, room, snapshot.terminal)
             lines.append(Text("─" * width, DIM))
+        nothing = [Text("The program has printed nothing.", DIM)]
+        if status.output:
+            whose = "The program's" if status.rank is None else f"Rank {status.rank}'s"
+            lines += wrap(f"{whose} output is not shown here. It goes to {status.output}.", width, DIM)
+            nothing = []
         state = replace(state, bytes_seen=state.transcript.byte_count, height=max(1, snapshot.height - len(lines)))
         printed = state.transcript.tail(width, state.height, state.lines_back)
-        return Drawing(lines + ([*map(Text, printed)] or [Text("The program has printed nothing.", DIM)]), state)
+        return Drawing(lines + ([*map(Text, printed)] or nothing), state)
 
     def action_move_row(self, step: int) -> None:
         state = self.state
