@@ -71,6 +71,10 @@ def _interval(text: str) -> int:
     return 0 if text == "0" else _steps(text)
 
 
+def _hosts(text: str) -> list[str]:
+    return text.split(",")
+
+
 def _commands_in(name: str) -> list[str]:
     return [line.strip() for line in read_text(name).split("\n") if line.strip() and not line.lstrip().startswith("#")]
 
@@ -104,6 +108,9 @@ def parser_for(verb: str) -> Parser:
     if verb in ("attach", "kill"):
         add("id", nargs="?" if verb == "attach" else None, metavar="ID", help="as tdebug ls shows it")
         add("--only", action="store_true", help="just this rank, not the others of its job")
+    if verb in ("ls", "attach", "kill"):
+        where = "look on this machine instead, through ssh; repeat it, or write a,b"
+        add("--host", dest="hosts", action="extend", default=[], type=_hosts, metavar="HOST", help=where)
     if verb in ("open", "check", "diff", "demo", "run"):
         add("--memory", type=_size, metavar="SIZE", help="budget for kept tensors (default: 2G, or 1/4 of free memory)")
         add("--eager", action="store_true", help="run torch.compile regions eagerly, to step into them")

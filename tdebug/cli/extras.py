@@ -1,15 +1,13 @@
-"""The small verbs: `ls`, the list of samples, and shell completion."""
+"""The small verbs: the list of samples, and shell completion."""
 
 import ast
 import difflib
-import json
 import re
+import sys
 from pathlib import Path
 
 from tdebug.cli.arguments import USAGES, parser_for
-from tdebug.protocol.folders import home
 from tdebug.protocol.options import Refusal
-from tdebug.supervisor import registry
 
 
 def escaped(text: str) -> str:
@@ -17,18 +15,8 @@ def escaped(text: str) -> str:
     return re.sub("[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def list_programs(as_json: bool) -> int:
-    entries = registry.alive()
-    if as_json:
-        print(json.dumps([{key: getattr(e, key) for key in ("id", "pid", "target", "state", "rank")} for e in entries]))
-        return 0
-    print(f"{'ID':8}{'PID':>8}  {'STATE':9}{'RANK':6}TARGET" if entries else "No program is being debugged.")
-    for entry in entries:
-        rank = "" if entry.rank is None else entry.rank
-        print(f"{entry.id:8}{entry.pid:>8}  {entry.state:9}{rank:<6}{escaped(entry.target)}")
-    for log in sorted(home().glob("*.log")):
-        print(f"{log.stem} ended while detached; tdebug attach {log.stem} prints its output")
-    return 0
+def complain(text: str) -> None:
+    print("tdebug:", "\n".join(map(escaped, text.expandtabs().split("\n"))), file=sys.stderr)
 
 
 def _samples() -> dict[str, Path]:

@@ -19,6 +19,7 @@ from tdebug.client.commands.moving import current_stop
 from tdebug.client.console import Console
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.ranks import troubles
 from tdebug.client.verdict import Verdict
 from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
@@ -100,6 +101,8 @@ class LineMode:
         signal.signal(signal.SIGINT, self._interrupt)
         self.debuggee.main.drain()
         self._say_notes()
+        for trouble in troubles(self.debuggee.ranks) if "ranks" not in result.data else ():
+            self.write([Text(f"tdebug: {trouble}", SUSPECT)], sys.stderr)
         stop = result.data.get("stop") if result.moved else None
         self.failed |= not result.ok or bool(stop and stop["reason"] == "fault")
         if quiet:
@@ -203,7 +206,7 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
             leave_program = debuggee.detach if keep else debuggee.end
             leave_program()
         elif keep and verb != "attach":
-            print(f"tdebug: to return, use: tdebug attach {debuggee.current.folder.id}", file=sys.stderr)
+            print(f"tdebug: to return, use: tdebug attach {debuggee.address}", file=sys.stderr)
         return (verb == "diff" and _diff_status(lines.run("compare", quiet=True))) or lines.exit_status()
     except SystemExit as signalled:
         keep |= signalled.code == 128 + signal.SIGHUP

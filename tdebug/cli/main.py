@@ -5,25 +5,30 @@ import signal
 import subprocess
 import sys
 from argparse import Namespace
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from tdebug.cli import arguments, diff, extras
+from tdebug.cli import arguments, diff, extras, programs
 from tdebug.cli.model import load_options
+from tdebug.protocol import tunnel
 from tdebug.protocol.folders import ProgramFolder, home
 from tdebug.protocol.launch import Launch, ScriptOptions, seconds_to_wait
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Breakpoint
-from tdebug.supervisor import registry, start
+from tdebug.supervisor import bridge, registry, start
+
+if TYPE_CHECKING:
+    from tdebug.client.debuggee import Debuggee
 
 
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        status = _dispatch(*arguments.parse(sys.argv[1:] or ["--help"]))
+        words = sys.argv[1:] or ["--help"]
+        status = bridge.serve() if words == [tunnel.FLAG] else _dispatch(*arguments.parse(words))
         sys.stdout.flush()
     except Refusal as refusal:
-        print("tdebug:", "\n".join(map(extras.escaped, str(refusal).expandtabs().split("\n"))), file=sys.stderr)
+        extras.complain(str(refusal))
         status = 2
     except KeyboardInterrupt:
         status = 130
@@ -40,7 +45,7 @@ def _dispatch(verb: str, options: Namespace) -> int:
     if verb == "completion":
         return extras.print_completion(options.shell)
     if verb == "ls":
-        return extras.list_programs(options.json)
+        return programs.list_programs(options.hosts, options.json)
     if verb == "demo" and options.target is None:
         return extras.list_samples()
     if verb in ("attach", "kill"):
@@ -55,7 +60,9 @@ def _dispatch(verb: str, options: Namespace) -> int:
         _run_unattended(launch, options.commands)
     launch.client_expected = True
     folder = start.start_supervised(launch, pty=screen, keep_stdin=verb == "run")
-    return _front_end(verb, [folder], options, screen)
+    from tdebug.client.debuggee import Debuggee
+
+    return _front_end(verb, Debuggee([folder]), options, screen)
 
 
 def _launch(verb: str, options: Namespace) -> Launch:
@@ -136,27 +143,27 @@ def _run_unattended(launch: Launch, commands: list[str]) -> NoReturn:
 
 
 def _attach(verb: str, options: Namespace) -> int:
+    from tdebug.client.debuggee import Debuggee
+
     log = ProgramFolder(home() / options.id).log if options.id and options.id.isalnum() else None
     if verb == "attach" and log and log.is_file():
         sys.stdout.buffer.write(log.read_bytes())
         return 0
-    folders = [
-        folder for folder in registry.find(options.id) if not options.only or folder.id.startswith(options.id or "")
-    ]
+    found, unreached = programs.on_hosts(options.hosts) if options.hosts else ([], [])
+    remote = {(each.host.name, each.id): each for each in found}
+    entries = registry.choose([each.entry() for each in found] if options.hosts else registry.alive(), options.id)
+    if options.only and options.id:
+        entries = [entry for entry in entries if entry.id.startswith(options.id) or options.id == str(entry.pid)]
+    folders = [remote[entry.host, entry.id] if entry.host else ProgramFolder(home() / entry.id) for entry in entries]
+    debuggee = Debuggee(folders, unreached)
     if verb == "attach":
-        return _front_end(verb, folders, options, _has_screen() and not (options.batch or options.json))
-    from tdebug.client.debuggee import Debuggee
-
-    debuggee = Debuggee(folders)
+        return _front_end(verb, debuggee, options, _has_screen() and not (options.batch or options.json))
     debuggee.open()
     debuggee.kill()
-    return 0
+    return 2 if unreached else 0
 
 
-def _front_end(verb: str, folders: list[ProgramFolder], options: Namespace, screen: bool) -> int:
-    from tdebug.client.debuggee import Debuggee
-
-    debuggee = Debuggee(folders)
+def _front_end(verb: str, debuggee: "Debuggee", options: Namespace, screen: bool) -> int:
     if not screen:
         from tdebug.cli.lines import run_lines
 

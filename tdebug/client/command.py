@@ -1,5 +1,6 @@
 """What a command is: its declaration, what it is given, and what it returns."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from rich.text import Text
 
 from tdebug.client.debuggee import Debuggee
-from tdebug.client.syntax import NOTHING, Arguments, Syntax
+from tdebug.client.syntax import NOTHING, Arguments, Syntax, unquoted
 from tdebug.protocol import requests
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.render.text import DIM, TerminalStyle, wrap
@@ -44,6 +45,14 @@ class CommandContext:
 
     def resolve(self, expression: str) -> TensorInfo:
         return self.ask(requests.Resolve(expression, self.at))
+
+    def path(self, text: str) -> str:
+        """Absolute, because the program may be in another directory. On another machine, that one counts."""
+        return unquoted(text) if self.debuggee.current.host else os.path.abspath(os.path.expanduser(unquoted(text)))
+
+    def write_file(self, request: requests.Request[str]) -> CommandResult:
+        host = self.debuggee.current.host
+        return self.message((host and f"on {host}: ") + self.ask(request))
 
     def message(self, text: str) -> CommandResult:
         return CommandResult(wrap(text, self.width), {"text": text})

@@ -1,16 +1,14 @@
-"""The program being debugged: one process, or the ranks of one job on this machine."""
+"""The program being debugged: one process, or the ranks of one job."""
 
-import os
-import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import TypeVar
 
-from tdebug.client.connection import Connection, reply_to
+from tdebug.client.connection import Connection, Folder, reply_to
+from tdebug.client.ranks import named
 from tdebug.protocol import requests, wire
-from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Request
 from tdebug.protocol.views import Status
@@ -44,7 +42,8 @@ def _replies(
 class Debuggee:
     """Any thread may call it. The callbacks run on the connections' threads."""
 
-    def __init__(self, folders: list[ProgramFolder]) -> None:
+    def __init__(self, folders: Sequence[Folder], unreached: Sequence[str] = ()) -> None:
+        self.unreached = unreached  # The reason for each host whose ranks are missing.
         self.on_change: Callable[[], None] = lambda: None
         self.on_output: Callable[[wire.Output], None] = lambda output: None
         self.processes = [self._connection(folder) for folder in folders]  # All that there have been.
@@ -54,7 +53,7 @@ class Debuggee:
         self._condition = threading.Condition()
         self._seen_serials: dict[Connection, int] = {}
 
-    def _connection(self, folder: ProgramFolder) -> Connection:
+    def _connection(self, folder: Folder) -> Connection:
         return Connection(folder, self._changed, lambda output: self.on_output(output))
 
     def open(self) -> None:
@@ -81,6 +80,12 @@ class Debuggee:
         status = stop.status if (stop := self.main.exit_stop) else 0
         return 128 - status if status and status < 0 else status
 
+    @property
+    def address(self) -> str:
+        """What to write after `tdebug attach`, to return."""
+        hosts = dict.fromkeys(rank.host for rank in self.ranks if rank.host)
+        return self.current.folder.id + (f" --host {','.join(hosts)}" if hosts else "")
+
     def select(self, rank: Connection) -> None:
         self.current = rank
         self.on_change()
@@ -88,20 +93,39 @@ class Debuggee:
     def ask(self, request: Request[Reply]) -> Reply:
         return self.current.ask(request)
 
-    def ask_each(self, request: Request[Reply], seconds: float = ANSWER_SECONDS) -> dict[Connection, Reply | Refusal]:
+    def ask_each(
+        self,
+        request: Request[Reply],
+        seconds: float = ANSWER_SECONDS,
+        ranks: list[Connection] | None = None,
+        insist: bool = False,
+    ) -> dict[Connection, Reply | Refusal]:
         """Ask every rank at once. One that refuses, is lost or takes longer has the reason in place of a reply."""
-        answers = {rank: rank.send(request) for rank in self.ranks}
+        answers = {rank: rank.send(request, insist) for rank in (self.ranks if ranks is None else ranks)}
         futures.wait(answers.values(), seconds)
         return _replies(request, answers)
 
     def ask_all(self, request: Request[Reply]) -> Reply:
-        """The current rank's reply. The others may be unable to answer."""
+        """Give every rank an order. The reply is the current rank's, or another's if that one is slow or lost."""
         current = self.current  # Another rank may stop, and become current, meanwhile.
-        for rank in self.processes if isinstance(request, _INHERITED) else self.ranks:
-            if rank is not current:
-                with suppress(Refusal):
-                    rank.ask(request)
-        return current.ask(request)
+        asked = self.processes if isinstance(request, _INHERITED) else self.ranks
+        unmovable = [rank for rank in asked if rank.status.state != "paused" or rank.ended]
+        answers = {rank: rank.send(request, insist=True) for rank in dict.fromkeys([current, *asked])}
+        futures.wait(answers.values(), None, futures.FIRST_COMPLETED)
+        futures.wait([answer for rank, answer in answers.items() if not rank.slow], PEER_SECONDS)
+        replies = _replies(request, answers)
+        obeyed = [rank for rank, reply in replies.items() if not isinstance(reply, Refusal)]
+        for rank, reply in replies.items():
+            excused = (
+                rank.exited or rank.slow or rank.lost or (rank in unmovable and isinstance(request, requests.Resume))
+            )
+            rank.refusal = str(reply) if obeyed and rank not in obeyed and not excused else ""
+        if len(replies) > 1:
+            self._changed()
+        reply = replies[obeyed[0] if obeyed and (current.slow or current.lost) else current]
+        if isinstance(reply, Refusal):
+            raise reply
+        return reply
 
     def _changed(self) -> None:
         with self._condition:
@@ -112,12 +136,13 @@ class Debuggee:
 
     def _follow_children(self) -> None:
         """A script's ranks are shown while they live. It is shown beside them only if it is a rank too, or paused."""
-        known = {each.folder.path: each for each in self.processes}
+        known = {each.folder: each for each in self.processes}
         for parent in self.processes:
-            for path in map(parent.folder.path.with_name, parent.status.children):
-                child = known.get(path) or self._connection(ProgramFolder(path))
+            for name in parent.status.children:
+                folder = parent.folder.sibling(name)
+                child = known.get(folder) or self._connection(folder)
                 self.children.add(child)
-                if path not in known:
+                if folder not in known:
                     self.processes = [*self.processes, child]
                     child.open()
         if self.children:
@@ -155,7 +180,9 @@ class Debuggee:
             ]
 
         def all_stopped() -> bool:
-            return len(stopped()) == len(self.ranks)
+            """Those in trouble are not waited for, unless there are no others."""
+            done = stopped()
+            return bool(done) and all(rank in done or rank.trouble for rank in self.ranks)
 
         def paused() -> list[Connection]:
             return [rank for rank in stopped() if not (rank.ended and rank.status.stop is rank.exit_stop)]
@@ -163,8 +190,10 @@ class Debuggee:
         with self._condition:
             if not self._condition.wait_for(lambda: all_stopped() or paused(), timeout):
                 return False
-            if not self._condition.wait_for(all_stopped, PEER_SECONDS) and self.status.state == "running":
-                self.current = next(iter(paused()), self.current)
+            self._condition.wait_for(all_stopped, PEER_SECONDS)
+            current = self.current
+            if current not in stopped() and (current.status.state == "running" or current.trouble) and paused():
+                self.select(paused()[0])
         return True
 
     def wait_until(self, holds: Callable[[], bool], timeout: float | None = None) -> None:
@@ -191,8 +220,13 @@ class Debuggee:
         """For a request after which one rank shows another stop, without running."""
         serial = rank.status.serial
         rank.ask(request)
+        self.wait_for_stops({rank: serial})
+
+    def wait_for_stops(self, serials: dict[Connection, int]) -> None:
         with self._condition:
-            self._condition.wait_for(lambda: rank.exited or rank.status.serial > serial)
+            self._condition.wait_for(
+                lambda: all(rank.exited or rank.lost or rank.status.serial > last for rank, last in serials.items())
+            )
 
     def interrupt(self) -> None:
         with suppress(Refusal):
@@ -205,8 +239,7 @@ class Debuggee:
             futures.wait([each.send(requests.Conclude()) for each in self.processes], SAVE_SECONDS)
         for rank in self.processes:
             if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):
-                with suppress(Refusal):
-                    rank.ask(requests.Quit())
+                rank.send(requests.Quit())
         try:
             self._wait_for_exit(ended, None)  # Python may still be closing its files. Ctrl-C ends the wait.
         finally:
@@ -214,6 +247,7 @@ class Debuggee:
                 if not rank.exited:
                     rank.tell_supervisor(wire.Terminate())
         self._wait_for_exit(self.processes, EXIT_SECONDS)
+        self._require_reached()
 
     def detach(self) -> None:
         """Leave the program as it is. A script that has ended exits with its last client: wait for its last output."""
@@ -223,17 +257,20 @@ class Debuggee:
 
     def kill(self) -> None:
         """End programs that have only just been connected to, and may be too busy to answer."""
-        entries = [rank.folder.entry() for rank in self.processes]
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            for rank, entry in zip(self.processes, entries):
-                if entry and not rank.exited and not rank.tell_supervisor(wire.Terminate()):
-                    with suppress(ProcessLookupError):
-                        os.kill(entry.pid, number)
+        for force in (False, True):
+            for rank in self.processes:
+                if not rank.exited and not rank.tell_supervisor(wire.Terminate()):
+                    rank.kill(force)
             self._wait_for_exit(self.processes, 2)
+        self._require_reached()
+
+    def _require_reached(self) -> None:
+        if lost := [rank for rank in self.processes if rank.lost and not rank.ended]:
+            raise Refusal(f"could not end {named(lost)}: {lost[0].lost}")
 
     def _wait_for_exit(self, ranks: list[Connection], seconds: float | None) -> None:
         with self._condition:
-            self._condition.wait_for(lambda: all(rank.exited for rank in ranks), seconds)
+            self._condition.wait_for(lambda: all(rank.exited or rank.lost for rank in ranks), seconds)
 
     def close(self) -> None:
         for rank in self.processes:

@@ -1,6 +1,5 @@
 """What may follow a command's name. One declaration gives the usage line and parses the text."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -129,8 +128,3 @@ def per_axis(text: str) -> list[int | None]:
 
 def unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
-
-
-def path(text: str) -> str:
-    """An absolute path, because the program may be in another directory."""
-    return os.path.abspath(os.path.expanduser(unquoted(text)))

@@ -26,7 +26,9 @@ class ProgramEntry(Struct, kw_only=True):
     state: str
     kind: Kind = "model"
     rank: int | None = None
-    group: str = ""  # Shared by the ranks of one job.
+    group: str = ""  # Shared by the ranks of one job on this machine.
+    meeting: str = ""  # Shared by its ranks on every machine, but perhaps by other jobs too.
+    host: str = ""  # The name by which the front end reached it, if it is on another machine.
 
 
 def home() -> Path:
@@ -68,6 +70,9 @@ class ProgramFolder:
     @property
     def id(self) -> str:
         return self.path.name
+
+    def sibling(self, name: str) -> "ProgramFolder":
+        return ProgramFolder(self.path.with_name(name))
 
     @property
     def crash(self) -> Path:

@@ -112,7 +112,7 @@ class Channel:
         self._limit = limit
         self._sending = threading.Lock()
 
-    def send(self, message: Struct) -> bool:
+    def send(self, message: Struct | Raw) -> bool:
         """False once the peer has gone."""
         body = encode(message)
         try:

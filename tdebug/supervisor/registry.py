@@ -1,7 +1,10 @@
 """Which programs are alive."""
 
 import os
+import signal
 import time
+from collections import Counter
+from contextlib import suppress
 
 from tdebug.protocol.folders import ProgramEntry, ProgramFolder, home
 from tdebug.protocol.options import Refusal
@@ -67,14 +70,35 @@ def _supervised(folder: ProgramFolder) -> bool:
     return True
 
 
+def kill(folder: ProgramFolder, force: bool) -> None:
+    if entry := folder.entry():
+        with suppress(ProcessLookupError):
+            os.kill(entry.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
 def find(name: str | None) -> list[ProgramFolder]:
+    return [ProgramFolder(home() / entry.id) for entry in choose(alive(), name)]
+
+
+def choose(entries: list[ProgramEntry], name: str | None) -> list[ProgramEntry]:
     """A program by its id, or the start of it, with the other ranks of its job. With no name, the only one."""
-    entries = alive()
-    chosen = [entry for entry in entries if name is None or entry.id.startswith(name) or name == str(entry.pid)]
-    jobs = {entry.group or entry.id for entry in chosen}
+    # A job's parts on different machines are known by where they meet, unless two ranks there have one number.
+    seats = Counter((entry.meeting, entry.rank) for entry in entries)
+    unclear = {"", *(meeting for (meeting, _), count in seats.items() if count > 1)}
+    meetings = {
+        (entry.host, entry.group): entry.meeting
+        for entry in entries
+        if entry.host and entry.group and entry.meeting not in unclear
+    }
+
+    def job(entry: ProgramEntry) -> object:
+        return meetings.get((entry.host, entry.group)) or (entry.host, entry.group or entry.id)
+
+    jobs = {job(entry) for entry in entries if name is None or entry.id.startswith(name) or name == str(entry.pid)}
     if len(jobs) != 1:
-        listing = "".join(f"\n  {entry.id}  {entry.state}  {entry.target}" for entry in entries)
+        firsts = [next(entry for entry in entries if job(entry) == each) for each in dict.fromkeys(map(job, entries))]
+        listing = "".join(f"\n  {e.id}  {e.state}  {e.target}" + (e.host and f"  on {e.host}") for e in firsts)
         if jobs:
             raise Refusal(f"say which program:{listing}")
         raise Refusal(f"no program has the id {name}{listing}" if name else "no program is being debugged")
-    return [ProgramFolder(home() / entry.id) for entry in entries if (entry.group or entry.id) in jobs]
+    return sorted((entry for entry in entries if job(entry) in jobs), key=lambda entry: entry.rank or 0)

@@ -72,7 +72,7 @@ ACTIONS: dict[str, list[Action]] = {
         _command("backspace", "back"),
         Action("b", "toggle_breakpoint", "toggle a breakpoint on the cursor", {"footer": "break"}, timing="at_cursor"),
         Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to"}, timing="at_cursor"),
-        Action("#", "next_rank", "look at the next rank, when there are several"),
+        Action("#", "next_rank", "look at the next rank; of many, the next at another place"),
     ],
     "Going back": [
         _command("S", "skipstep"),

@@ -39,6 +39,7 @@ class ConsoleBox:
         self.new_lines, self._lines_back = self.new_lines + len(lines), 0
 
     def take_back(self, lines: list[Text]) -> None:
+        self.new_lines -= sum(any(line is each for each in lines) for line in self._lines[::-1][: self.new_lines])
         self._lines = [line for line in self._lines if not any(line is each for each in lines)]
 
     def paint(self) -> None:

@@ -15,6 +15,7 @@ from tdebug.client.command import CommandResult
 from tdebug.client.commands.table import help_lines
 from tdebug.client.console import Console, split_command
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.ranks import by_place, troubles
 from tdebug.protocol import requests, wire
 from tdebug.protocol.options import LoadOptions, command_line
 from tdebug.protocol.views import Remedies, Status, Stop
@@ -34,6 +35,7 @@ from tdebug.ui.workspace import Workspace
 ExitReason = Literal["quit", "detach", "leave_running", "relaunch", "refused"]
 SLOW_SECONDS = 0.6  # Work that takes longer says so.
 MOVE_SECONDS = 3  # A move that takes longer is a run, and later keys no longer wait for it.
+FEW_RANKS = 8  # With more, the key for the next rank goes to one at another place.
 SHORT_RESULT = 4  # A command's result of this many lines is printed, even if a pane shows it too.
 
 
@@ -60,6 +62,7 @@ class MainController:
         self._rewound_to: int | None = None
         self._offer: list[Text] = []  # The remedies of this stop. At another, their keys do something else.
         self._chosen_while_running: Pane[Any] | None = None
+        self._troubles: list[tuple[str, list[Text]]] = []  # Of lost, slow or refusing ranks, while that lasts.
         self._size_sent: wire.Resize | None = None
 
     def start(self, commands: list[str]) -> None:
@@ -70,6 +73,8 @@ class MainController:
         debuggee.on_output = lambda output: transcript.feed(output.data)
         debuggee.on_change = partial(self._post, self._status_changed)
         debuggee.open()
+        for reason in debuggee.unreached:
+            self._say(reason, SUSPECT)
         self._in_background(Debuggee.wait_until_loaded)  # Keys pressed meanwhile take effect after it.
         for line in commands:
             self._in_background(Debuggee.wait)
@@ -160,6 +165,10 @@ class MainController:
             if finding.one_line() not in self._notes_said:
                 self._notes_said.add(finding.one_line())
                 self.console.say(reports.finding_notice(finding, self._text_width))
+        if (now := troubles(self._debuggee.ranks)) != [line for line, _ in self._troubles]:
+            self.console.take_back([row for _, rows in self._troubles for row in rows])
+            self._troubles = [(line, wrap(line, self._text_width, SUSPECT)) for line in now]
+            self.console.say([row for _, rows in self._troubles for row in rows])
         last_seen = self._stop_seen
         if last_seen != (connection, status.serial) and status.state not in ("loading", "running"):
             self._stop_seen = connection, status.serial
@@ -394,8 +403,12 @@ class MainController:
         return "--backward " if stop and stop.phase == "backward" else ""
 
     def action_next_rank(self) -> None:
-        ranks = self._debuggee.ranks
-        self._debuggee.select(ranks[(ranks.index(self._debuggee.current) + 1) % len(ranks)])
+        ranks, current = self._debuggee.ranks, self._debuggee.current
+        groups = list(by_place(ranks).values())
+        if len(ranks) <= FEW_RANKS or len(groups) == 1:
+            groups = [[rank] for rank in ranks]
+        at = next((number for number, group in enumerate(groups) if current in group), -1)
+        self._debuggee.select(groups[(at + 1) % len(groups)][0])
 
     # Actions on the screen
 

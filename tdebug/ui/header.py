@@ -5,18 +5,25 @@ import os
 from rich.text import Text
 
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.ranks import by_place, spans
 from tdebug.protocol.views import Status
 from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
 
+GROUP_LIMIT = 4
 Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
 
 
 def header(debuggee: Debuggee, width: int, busy: str) -> Text:
     status = debuggee.status
+    absent = "connection lost; trying again…" if debuggee.current.lost else "no answer yet…" * debuggee.current.slow
     left, right = (
         [*_subject(status), (1, _ranks(debuggee))],
-        [(0, Text(busy, SUSPECT)), _findings(status), *_situation(status)],
+        [
+            (0, Text(busy, SUSPECT)),
+            _findings(status),
+            *([(0, Text(absent, SUSPECT))] if absent else _situation(status)),
+        ],
     )
     for limit in range(9, -1, -1):
         first, last = (_joined(side, limit) for side in (left, right))
@@ -45,15 +52,16 @@ def _subject(status: Status) -> list[Part]:
 def _ranks(debuggee: Debuggee) -> Text:
     if len(debuggee.ranks) == 1:
         return Text()
+    groups = [*by_place(debuggee.ranks).items()]
+    # The one that is looked at comes first, then those that are marked, then the smallest.
+    by_interest = sorted(groups, key=lambda group: (debuggee.current not in group[1], not group[0].mark, len(group[1])))
     line = Text("ranks", DIM)
-    for rank in debuggee.ranks:
-        status = rank.status
-        finding = status.stop.finding if status.state == "paused" and status.stop else None
-        faulty = finding is not None and finding.severity == "error"
-        mark = "!" if faulty else "✗" if rank.ended else "…" if status.state == "running" else ""
-        style = ("reverse " if rank is debuggee.current else "") + (FAULT if faulty else "")
-        line.append(" ").append(f"{status.rank}{mark}", style)
-    return line
+    for place, ranks in (group for group in groups if group in by_interest[:GROUP_LIMIT]):
+        numbers = spans(ranks)
+        label = f"{numbers[0]},…({len(ranks)})" if numbers[3:] else ",".join(numbers)
+        colour = FAULT if place.mark.startswith("!") else SUSPECT if place.trouble else ""
+        line.append(" ").append(label + place.mark, ("reverse " if debuggee.current in ranks else "") + colour)
+    return line.append(f" +{len(groups) - GROUP_LIMIT} places" if groups[GROUP_LIMIT:] else "")
 
 
 def _findings(status: Status) -> Part:
@@ -76,7 +84,7 @@ def _situation(status: Status) -> list[Part]:
         (1, heading.phase),
         (4, heading.step),
         (4, heading.reason),
-        (4, heading.rank),
+        (1, heading.rank),
         (1, heading.history),
         (8, Text("" if stop.call is None else f"call {stop.call}", DIM)),
     ]

@@ -55,7 +55,7 @@ def show_screen(
             for line in app.controller.workspace.output.state.transcript.tail(10_000, REPEATED_LINES, 0):
                 print(printable(line))
         if reason != "quit" and not ended:
-            print(f"tdebug: to return, use: tdebug attach {rank.folder.id}", file=sys.stderr)
+            print(f"tdebug: to return, use: tdebug attach {debuggee.address}", file=sys.stderr)
     if signalled:
         return 128 + signalled[0]
     return app.return_code or (debuggee.exit_status if ended else exit_status) or 0

@@ -135,7 +135,8 @@ class Workspace:
 
     def _draw(self, snapshot: Snapshot[Any], pane: Pane[Any]) -> None:
         training = (snapshot.status.kind, snapshot.status.state) == ("run", "running")
-        if snapshot.status.state == "paused" or pane.live or (training and pane is self.findings):
+        answers = not (snapshot.connection.lost or snapshot.connection.slow)
+        if pane.live or (answers and (snapshot.status.state == "paused" or (training and pane is self.findings))):
             drawn, failed = partial(self._drawn, pane, snapshot), partial(self._failed, pane, snapshot)
             self.worker.submit(lambda: snapshot, pane.draw, drawn, failed)
         else:
@@ -156,7 +157,8 @@ class Workspace:
 
     def _failed(self, pane: Pane[Any], snapshot: Snapshot[Any], message: str) -> None:
         now, lines = snapshot.connection.status, wrap(message, snapshot.width, DIM)
-        if (now.state, now.serial) != (snapshot.status.state, snapshot.status.serial):  # Another drawing will follow.
+        absent = snapshot.connection.lost or snapshot.connection.slow
+        if absent or (now.state, now.serial) != (snapshot.status.state, snapshot.status.serial):  # Another will follow.
             self._show_waiting(pane)
         elif pane is self.calls:
             self.calls.seek(None)
@@ -177,6 +179,8 @@ class Workspace:
         status, width = self._debuggee.status, self.detail_box.room[0]
         if status.question:
             return []
+        if (rank := self._debuggee.current).lost or rank.slow:
+            return [Text(), *wrap(rank.trouble, width, SUSPECT, "  ")]
         if status.state == "refused":
             return [*wrap(status.activity, width, FAULT), Text(), Text("Press r to try again.", DIM)]
         if status.state == "exited" and status.stop:

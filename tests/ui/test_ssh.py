@@ -1,46 +1,22 @@
 """Through a real sshd, on loopback, with throw-away keys."""
 
-import getpass
 import os
 import shlex
-import shutil
-import socket
-import subprocess
 
 import pytest
 
 from tdebug.supervisor import registry
-from tests.support import TDEBUG, eventually, processes, require, write
+from tests.sshd import machines
+from tests.support import TDEBUG, eventually, processes
 from tests.terminal import Terminal
 
 
 @pytest.fixture
 def ssh(tmp_path):
-    sshd = shutil.which("sshd", path=os.environ["PATH"] + ":/usr/sbin")
-    require(sshd and shutil.which("ssh"), "openssh-server is not installed")
-    if os.geteuid() == 0:
-        os.makedirs("/run/sshd", exist_ok=True)
-    for name in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / name], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings = f"""
-        ListenAddress 127.0.0.1:{port}
-        HostKey {tmp_path}/host
-        AuthorizedKeysFile {tmp_path}/user.pub
-        PidFile none
-        StrictModes no
-        PasswordAuthentication no
-    """
-    command = [sshd, "-D", "-e", "-f", write(tmp_path / "config", settings)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, env={}) as server:
-        assert b"listening" in server.stderr.readline()
-        (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
-        client = ["ssh", "-tt", "-F", os.devnull, "-p", str(port), "-i", str(tmp_path / "user"), "-o", "BatchMode=yes"]
-        client += ["-o", f"UserKnownHostsFile={tmp_path}/known", f"{getpass.getuser()}@127.0.0.1"]
-        kept = [f"{name}={os.environ[name]}" for name in ("TDEBUG_DIR", "XDG_STATE_HOME")]
-        yield lambda *words: Terminal(shlex.join(["env", "LANG=C.UTF-8", *kept, *TDEBUG, *words]), program=client)
-        server.terminate()
+    kept = [f"{name}={os.environ[name]}" for name in ("TDEBUG_DIR", "XDG_STATE_HOME")]
+    with machines(tmp_path, far="") as client:
+        program = [client, "-tt", "far"]
+        yield lambda *words: Terminal(shlex.join(["env", "LANG=C.UTF-8", *kept, *TDEBUG, *words]), program=program)
 
 
 def test_a_killed_connection_is_returned_to(ssh):

@@ -1,5 +1,6 @@
 """Requests that write a file. A failure leaves the old file whole."""
 
+import os
 from pathlib import Path
 
 import numpy
@@ -16,21 +17,26 @@ from tdebug.recording.export import export
 from tdebug.recording.files import replacing
 
 
+def _path(name: str) -> Path:
+    """A front end on another machine leaves it as it was typed."""
+    return Path(os.path.abspath(os.path.expanduser(name)))
+
+
 @handles
 def save(request: requests.Save, context: Context) -> str:
-    return save_run(context.run, context.status, Path(request.path))
+    return save_run(context.run, context.status, _path(request.path))
 
 
 @handles
 def export_graph(request: requests.ExportGraph, context: Context) -> str:
-    return export(graph_nodes(context.run, request.handle, context.call(None)), Path(request.path))
+    return export(graph_nodes(context.run, request.handle, context.call(None)), _path(request.path))
 
 
 @handles
 def dump(request: requests.Dump, context: Context) -> str:
     tensor = context.scope.tensor_value(request.expression, context.place(request.at)).read()
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-    path, note = Path(request.path), ""
+    path, note = _path(request.path), ""
     kind = path.suffix.lower()
     if kind not in (".npy", ".pt", ".pth", ".safetensors"):
         raise Refusal(f"cannot tell a format from {path.name!r}: end it with .npy, .pt or .safetensors")

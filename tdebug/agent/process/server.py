@@ -131,6 +131,7 @@ class Server:
             if (status.state, status.rank) != self._announced:
                 self._announced = status.state, status.rank
                 entry = ProgramEntry(id=self.folder.id, pid=os.getpid(), target=status.target, state=status.state)
+                entry.meeting = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
                 self.folder.announce(replace(entry, kind=status.kind, rank=status.rank, group=self.group))
             self.broadcast(wire.Update(status))
             while status.state not in ("paused", "refused") and not self._jobs.empty():

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from tdebug.client.command import ROW_LIMIT, CommandContext, CommandGroup, CommandResult, rows_left_out
 from tdebug.client.commands.expressions import evaluate
-from tdebug.client.syntax import EXPRESSION, Arguments, Option, Syntax, choice, flag, number, optional_expression, path
+from tdebug.client.syntax import EXPRESSION, Arguments, Option, Syntax, choice, flag, number, optional_expression
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.render import rows
@@ -47,7 +47,7 @@ def graph(context: CommandContext, arguments: Arguments) -> CommandResult:
     if arguments.text.split()[:1] == ["export"]:
         if not (file := arguments.text.removeprefix("export").strip()):
             raise Refusal("usage: graph export FILE")
-        return context.message(context.ask(requests.ExportGraph(path(file))))
+        return context.write_file(requests.ExportGraph(context.path(file)))
     found = context.resolve(arguments.text) if arguments.text else None
     handle = found.handle if found else None
     listed = context.ask(requests.ReadGraph(handle, context.at, 0, 2 * ROW_LIMIT, arguments.get(DEPTH)))

@@ -1,34 +1,51 @@
 """Commands about the program as a whole: its ranks, and leaving it."""
 
+from typing import Any
+
 from rich.text import Text
 
 from tdebug.client.command import CommandContext, CommandGroup, CommandResult
+from tdebug.client.connection import Connection
 from tdebug.client.data import stop_data
+from tdebug.client.ranks import by_place, named
 from tdebug.client.syntax import Arguments, Syntax, number
 from tdebug.protocol.options import Refusal
-from tdebug.render import reports
-from tdebug.render.text import flow
+from tdebug.render.text import DIM, SUSPECT, flow, wrap
 
 group = CommandGroup()
 
 
-@group.command("rank", "List the ranks, or look at one.", Syntax("N"))
+@group.command("rank", "List the ranks by where they are, or look at one.", Syntax("N"))
 def rank(context: CommandContext, arguments: Arguments) -> CommandResult:
     debuggee = context.debuggee
     if arguments.text:
         wanted = number(arguments.text)
         chosen = next((each for each in debuggee.ranks if (each.status.rank or 0) == wanted), None)
         if chosen is None:
-            raise Refusal(f"rank {wanted} is not on this machine")
+            raise Refusal(f"rank {wanted} is not attached; if it is on another machine, attach with --host")
         debuggee.select(chosen)
-    lines, ranks = [], []
-    for each in debuggee.ranks:
-        status = each.status
-        stop = status.stop if status.state in ("paused", "exited") else None
-        label = Text(f"{'▶' if each is debuggee.current else ' '} rank {status.rank or 0}", "bold")
-        lines += flow([label, reports.position(stop) if stop else status.state], context.width)
-        ranks.append({"rank": status.rank, "state": status.state, "stop": stop and stop_data(stop)})
-    return CommandResult(lines, {"rank": debuggee.status.rank, "ranks": ranks})
+    lines = []
+    for place, ranks in by_place(debuggee.ranks).items():
+        label = Text(f"{'▶' if debuggee.current in ranks else ' '} {named(ranks)}", "bold")
+        details = [Text(part, DIM) for part in (*place.details, _hosts(ranks))]
+        first, *rest = flow([label, place.position, Text(place.trouble, SUSPECT), *details], context.width - 4)
+        lines += [first, *(Text("    ") + line for line in rest)]
+    for reason in debuggee.unreached:
+        lines += wrap(reason, context.width, SUSPECT, "  ")
+    return CommandResult(lines, {"rank": debuggee.status.rank, "ranks": [*map(_rank_data, debuggee.ranks)]})
+
+
+def _hosts(ranks: list[Connection]) -> str:
+    hosts = list(dict.fromkeys(each.host for each in ranks if each.host))
+    return f"on {len(hosts)} hosts" if hosts[3:] else f"on {', '.join(hosts)}" if hosts else ""
+
+
+def _rank_data(rank: Connection) -> dict[str, Any]:
+    status = rank.status
+    state = "lost" if rank.lost else "slow" if rank.slow else status.state
+    stop = status.stop if state in ("paused", "exited") else None
+    data = {"rank": status.rank, "state": state, "stop": stop and stop_data(stop)}
+    return data | {key: value for key, value in (("host", rank.host), ("trouble", rank.trouble)) if value}
 
 
 @group.command("detach", "Leave the program as it is, paused or running.")

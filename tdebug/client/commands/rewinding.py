@@ -4,12 +4,14 @@ from tdebug.client.command import CommandContext, CommandGroup, CommandResult
 from tdebug.client.commands.moving import current_stop
 from tdebug.client.connection import Connection
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.ranks import named
 from tdebug.client.syntax import Arguments, Syntax
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.timeline import Recoverable
 
 group = CommandGroup()
+ROLLBACK_SECONDS = 60  # It copies every weight.
 
 
 def _step(text: str, usage: str) -> int:
@@ -75,9 +77,16 @@ def rollback_target(states: list[Recoverable], wanted: int) -> int:
 
 def _states(debuggee: Debuggee) -> dict[Connection, Recoverable]:
     """Nothing is changed on any rank unless it can be on all."""
-    states = {rank: rank.ask(requests.ReadRecoverable()) for rank in debuggee.ranks}
+    states = {}
+    for rank, reply in debuggee.ask_each(requests.ReadRecoverable()).items():
+        if isinstance(reply, Refusal):
+            raise Refusal(f"nothing was changed; rank {rank.status.rank}: {reply}") if debuggee.ranks[1:] else reply
+        states[rank] = reply
     if (count := states[debuggee.current].ranks) > len(states):
-        raise Refusal(f"only {len(states)} of the {count} ranks are attached, and the others would not follow")
+        raise Refusal(
+            f"only {len(states)} of the {count} ranks are attached, and the others would not follow; "
+            "attach with a --host for each machine"
+        )
     return states
 
 
@@ -85,12 +94,15 @@ def _drop(context: CommandContext, update: int, step: int | None) -> CommandResu
     debuggee = context.debuggee
     current = debuggee.current
     debuggee.move_alone(current, requests.DropUpdate(update, step))
-    for rank in debuggee.ranks:
-        if rank is not current:
-            rank.ask(requests.DropUpdateLater(update, step))
-            if rank.status.state == "paused":
-                debuggee.move_alone(rank, requests.DropUpdate(update, step))
+    others = [rank for rank in debuggee.ranks if rank is not current]
+    replies = debuggee.ask_each(requests.DropUpdateLater(update, step), ranks=others, insist=True)
+    paused = [rank for rank in others if rank.status.state == "paused" and replies[rank] is None]
+    serials = {rank: rank.status.serial for rank in paused}
+    replies |= debuggee.ask_each(requests.DropUpdate(update, step), ROLLBACK_SECONDS, paused)
+    debuggee.wait_for_stops({rank: serial for rank, serial in serials.items() if replies[rank] is None})
     debuggee.select(current)
+    if failed := [rank for rank, reply in replies.items() if reply]:
+        raise Refusal(f"it is done on rank {current.status.rank}, but not on {named(failed)}: {replies[failed[0]]}")
     stop = current.status.stop
     result = context.message(stop.message if stop else "")
     result.moved, result.data = True, result.data | ({} if step is None else {"step": step})

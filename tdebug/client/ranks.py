@@ -1,0 +1,57 @@
+"""Where the ranks are, with those at the same place as one group, so that many stay readable."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tdebug.client.connection import Connection
+from tdebug.render import reports
+
+
+class Place(NamedTuple):
+    position: str
+    details: tuple[str, ...] = ()
+    mark: str = ""  # Its sign in the screen's top line.
+    trouble: str = ""
+
+
+def place_of(rank: Connection) -> Place:
+    status = rank.status
+    if rank.lost or rank.slow:  # What it last said may no longer be so.
+        return Place("", mark=" lost" if rank.lost else " slow", trouble=rank.trouble)
+    refused = " refused" if rank.trouble else ""
+    stop = status.stop if status.state in ("paused", "exited") else None
+    if stop is None:
+        return Place(status.state, mark=refused or "…", trouble=rank.trouble)
+    heading, finding = reports.stop_heading(stop, status.kind == "run"), stop.finding
+    parts = heading.phase, heading.step, heading.history
+    # The rank that made a NaN and those that received it stop at one line, for different reasons.
+    details = (*(part.plain for part in parts), finding.message.partition("\n")[0] if finding else "")
+    mark = "!" if finding and finding.severity == "error" else "✗" if rank.ended else ""
+    return Place(heading.position.plain, details, mark + refused, rank.trouble)
+
+
+def by_place(ranks: Iterable[Connection]) -> dict[Place, list[Connection]]:
+    groups: dict[Place, list[Connection]] = {}
+    for rank in ranks:
+        groups.setdefault(place_of(rank), []).append(rank)
+    return groups
+
+
+def spans(ranks: Iterable[Connection]) -> list[str]:
+    """Their numbers, such as 0-30 and 32."""
+    numbers = sorted(rank.status.rank or 0 for rank in ranks)
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+
+
+def named(ranks: list[Connection]) -> str:
+    return f"{'ranks' if ranks[1:] else 'rank'} {', '.join(spans(ranks))}"
+
+
+def troubles(ranks: Iterable[Connection]) -> list[str]:
+    """A line for each group that is lost, slow or has refused."""
+    groups: dict[str, list[Connection]] = {}
+    for rank in ranks:
+        groups.setdefault(rank.trouble, []).append(rank)
+    return [f"{named(group)} {trouble}" for trouble, group in groups.items() if trouble]
