@@ -105,6 +105,9 @@ class Driver:
             target.begin(threading.get_ident())
             try:
                 function()
+            except SystemExit as exit:
+                target.returned(exit)
+                target.exited(exit.code)
             except Exception as error:  # noqa: BLE001 - as `tdebug run` does.
                 target.failed(error)
                 target.exited(1)

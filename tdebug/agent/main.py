@@ -89,7 +89,7 @@ class _ScriptRunner:
 
     def _attempt(self) -> int:
         try:
-            status = python.run(self._script.argv, self._script.module)
+            status, exit = python.run(self._script.argv, self._script.module)
         except Exception as error:  # noqa: BLE001 - the script's own, which is shown and opens a post-mortem.
             if (target := self._debugged) and not self._parent.is_from_rank(error):
                 target.failed(error)
@@ -97,7 +97,7 @@ class _ScriptRunner:
                 python.print_traceback(error)
             return 1
         if target := self._debugged:
-            target.returned()
+            target.returned(exit)
         return status
 
     def _exit(self) -> None:

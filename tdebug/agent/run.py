@@ -26,6 +26,7 @@ from tdebug.recording.values import Value
 from tdebug.tensors.internals import Quiet
 from tdebug.training.batches import Batches
 from tdebug.training.divergence import DivergenceWatch
+from tdebug.training.exceptions import Exceptions
 from tdebug.training.figures import RunFigures
 from tdebug.training.findings import LiveFindings
 from tdebug.training.fingerprints import Fingerprints
@@ -36,6 +37,7 @@ from tdebug.training.loop.observers import loop_observers
 from tdebug.training.monitor import NonfiniteMonitor
 from tdebug.training.readings import Readings
 from tdebug.training.recovery import Recovery
+from tdebug.training.reducer import ReducerWatch
 from tdebug.training.sampling import LayerSampler
 from tdebug.training.spikes import SpikeWatch
 from tdebug.training.stopwatch import Stopwatch
@@ -100,8 +102,11 @@ class Run:
         )
         saves = settings.watch and settings.script and launch.script and launch.script.save
         self.fingerprints = Fingerprints(engine, self.readings) if saves else None
+        self.exceptions = Exceptions(engine)
+        engine.on_exception, settings.stop_at_exceptions = self.exceptions.raised, launch.stops_at("exception")
         # They are told of each event in this order. `watch` puts more in front.
         observers = self.fingerprints, self.first_batch, RunFigures(*timed), self.monitor, self.readings, self.findings
+        engine.observers += [self.exceptions, ReducerWatch(engine)]
         engine.observers += [each for each in observers if each is not None]
         if settings.watch:
             self.watch()

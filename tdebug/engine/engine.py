@@ -36,6 +36,7 @@ class Settings:
     script: bool = False  # A whole program, with steps and optimizers, as against one call of a model.
     eager: bool = False
     step_limit: int | None = None
+    stop_at_exceptions: bool = False  # Where they are raised, so every root is recorded.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Engine:
     def __init__(self, settings: Settings, controller: Controller, host: Host, main_thread: int | None = None) -> None:
         self.settings, self.controller, self.host = settings, controller, host
         self.observers: list[Observer] = []
+        self.on_exception: Callable[[Exception, int | None, int | None], None] = lambda error, call, node: None
         self.lock = threading.RLock()  # Held in every hook, so one thread's pause holds the others.
         self.threads = Threads()
         self.main_thread = main_thread or threading.get_ident()  # The one that trains.
@@ -172,7 +174,8 @@ class Engine:
         self.loop.root_began()
         recorder, settings = self.recorder, self.settings
         recorder.trees[id(tree)] = tree
-        watched = None if settings.record or self.replaying else self.controller.plan(tree, self.loop.step)
+        in_full = settings.record or settings.stop_at_exceptions or self.replaying
+        watched = None if in_full else self.controller.plan(tree, self.loop.step)
         if tree.parameters:
             self.model = tree.root
             recorder.tracker.watching = watched is not None
@@ -365,6 +368,12 @@ class Engine:
         """Tell each observer, and stop for each finding."""
         for finding in self.findings_of(event):
             self.pause(StopPoint("fault", self.last_event(), finding=finding, frame=frame))
+
+    def raised(self, error: BaseException | None, call: int | None, node: int | None = None) -> None:
+        """An exception is leaving a call or a backward pass. The program may yet catch it."""
+        if self.extra_run is None and isinstance(error, Exception):
+            with self.guarded():
+                self.on_exception(error, call, node)
 
     def pause(self, stop: StopPoint) -> None:
         stop.stack, stop.autocast = list(self.threads.state.stack), devices.autocast_state()

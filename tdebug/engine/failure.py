@@ -1,4 +1,4 @@
-"""Finds where in the recording an uncaught exception was raised."""
+"""Finds where in the recording an exception was raised."""
 
 import os
 import traceback
@@ -15,22 +15,22 @@ from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import is_model_code, is_tdebug_file, user_frame
 
 _OP = OpTracer.__torch_function__.__code__
+Steps = list[tuple[FrameType, int]]  # Frames and their lines, outermost first.
 
 
-def note_failure(engine: Engine, error: BaseException) -> StopPoint:
-    """Put the exception into the recording, and return the place for a post-mortem."""
-    recording = engine.recording
-    engine.threads.state.record()
-    engine.loop.rest()
-    steps = list(traceback.walk_tb(error.__traceback__))
-    frame, line = next(((frame, line) for frame, line in reversed(steps) if is_model_code(frame.f_code)), (None, None))
-    failure = Failure(type=type(error).__name__, message=str(error), traceback=format_error(error), line=line)
-    failure.file = frame.f_code.co_filename if frame else None
-    if devices.any_failed():
-        failure.cause, failure.exact = "device", devices.launches_block(os.environ)
-    elif devices.is_out_of_memory(error):
+def describe_failure(error: BaseException, steps: Steps) -> Failure:
+    """It holds nothing of the program's."""
+    failure = Failure(type=type(error).__name__, message=str(error), traceback=_format_error(error, steps))
+    if place := _model_step(steps):
+        failure.file, failure.line = place[0].f_code.co_filename, place[1]
+    if devices.is_out_of_memory(error):
         failure.cause = "out_of_memory"
-    inside = {frame.f_code for frame, _ in steps}
+    return failure
+
+
+def locate_failure(engine: Engine, failure: Failure, steps: Steps) -> None:
+    """Find the call or node that an exception came from, which has ended the program."""
+    recording, inside = engine.recording, {frame.f_code for frame, _ in steps}
     if BackwardHook.run.__code__ in inside and (node := recording.nodes.get(engine.loop.failed_node or 0)):
         failure.node, failure.call = node.id, node.call
     elif inside & {internals.MODULE_CALL, _OP}:
@@ -38,6 +38,15 @@ def note_failure(engine: Engine, error: BaseException) -> StopPoint:
         last = recording.get(failure.call)
         if last and last.kind == "op" and _OP not in inside:
             failure.call = last.parent  # That op's exception was caught, and this is another.
+
+
+def note_failure(engine: Engine, failure: Failure, steps: Steps) -> StopPoint:
+    """Put it into the recording, and return the place to stop at."""
+    recording = engine.recording
+    if recording.get(failure.call) is None:
+        failure.call = failure.node = None
+    if devices.any_failed():
+        failure.cause, failure.exact = "device", devices.launches_block(os.environ)
     recording.failure = failure
     if failure.cause:  # The model cannot be called again, so what is known of a watched root has to do.
         with internals.Quiet():
@@ -46,7 +55,12 @@ def note_failure(engine: Engine, error: BaseException) -> StopPoint:
                     _record_lookups(engine, snapshot)
                 if snapshot.call.id == failure.call and failure.node is None:
                     _record_open_calls(engine, snapshot, failure, [frame for frame, _ in steps])
-    return StopPoint("fault", _add_event(recording, failure), frame=frame)
+    place = _model_step(steps)
+    return StopPoint("fault", _add_event(recording, failure), frame=place[0] if place else None)
+
+
+def _model_step(steps: Steps) -> tuple[FrameType, int] | None:
+    return next((step for step in reversed(steps) if is_model_code(step[0].f_code)), None)
 
 
 def refine_failure(recording: Recording, repeated: Call, failed_node: int | None) -> Event | None:
@@ -102,11 +116,12 @@ def _record_open_calls(engine: Engine, snapshot: Snapshot, failure: Failure, fra
             parent, failure.call = call, call.id
 
 
-def format_error(error: BaseException) -> str:
+def _format_error(error: BaseException, steps: Steps) -> str:
     """The traceback that a plain run would print."""
     report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not is_tdebug_file(frame.filename)]
-    while frames and frames[0].filename.endswith(("runpy>", "runpy.py")):
+    callers = traceback.StackSummary.extract(iter(steps[: len(steps) - len(report.stack)]))
+    frames = [frame for frame in [*callers, *report.stack] if not is_tdebug_file(frame.filename)]
+    while frames and frames[0].filename.endswith(("runpy>", "runpy.py", "<string>")):
         frames.pop(0)
     report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format())

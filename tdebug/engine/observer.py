@@ -65,6 +65,9 @@ class Observer:
     def module_copied(self, module: torch.nn.Module) -> None:
         """It was made by unpickling or copying another."""
 
+    def model_replicated(self, wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
+        pass
+
     def mode_set(self, module: torch.nn.Module) -> None:
         """The script has called its `train()` or `eval()`."""
 

@@ -48,7 +48,7 @@ LOOP_KINDS = (
     "loss-spike",
 )
 FINDING_KINDS = (*MODEL_KINDS, *LOOP_KINDS)
-CATCHABLE = ("nonfinite", "all", *LOOP_KINDS)
+CATCHABLE = ("nonfinite", "exception", "all", *LOOP_KINDS)
 
 
 class Finding(Struct, kw_only=True):

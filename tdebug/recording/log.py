@@ -155,7 +155,7 @@ class Event(Struct, gc=False):
 
 
 class Failure(Struct, kw_only=True):
-    """An exception that nothing caught."""
+    """An exception that has ended the program, or that it has stopped at."""
 
     type: str
     message: str
@@ -166,6 +166,7 @@ class Failure(Struct, kw_only=True):
     traceback: str = ""
     cause: Literal["", "device", "out_of_memory"] = ""  # "device": the device has failed, and cannot be used again.
     exact: bool = True  # False if an earlier kernel may have caused it, as a device reports its errors late.
+    unreduced: list[str] = []  # The parameters whose gradients DistributedDataParallel was still waiting for.
 
 
 class Model(Struct, kw_only=True):

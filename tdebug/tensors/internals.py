@@ -57,6 +57,7 @@ _HOOK_KINDS = {
     "_backward_pre_hooks": "backward pre-hook",
     "_backward_hooks": "backward hook",
 }
+_DDP_PRE_FORWARD = nn.parallel.DistributedDataParallel._pre_forward.__code__
 MODULE_CALL = nn.Module._call_impl.__code__
 # In eval mode these have a fused path, which they leave under any function mode.
 FUSABLE_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -326,6 +327,16 @@ def call_arguments(frame: FrameType) -> tuple[nn.Module, tuple[Any, ...], dict[s
 
 def is_module_call(frame: FrameType) -> bool:
     return frame.f_code is MODULE_CALL
+
+
+def ddp_preparing_in(frame: FrameType) -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper, if this frame is its work before a forward."""
+    return frame.f_locals["self"] if frame.f_code is _DDP_PRE_FORWARD else None
+
+
+def gradient_arrival_times(ddp: Any) -> list[int]:
+    """For each parameter that it reduces, how long into a backward pass its latest gradient came."""
+    return list(ddp.reducer.get_backward_stats()) if hasattr(ddp, "reducer") else []
 
 
 def wrap_backward(wrapper: Callable[..., Any]) -> Callable[[], None]:

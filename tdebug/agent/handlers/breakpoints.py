@@ -25,6 +25,7 @@ def catch(request: requests.Catch, context: Context) -> bool:
     run = context.run
     if request.on is not None:
         run.launch.set_catch(request.kind, request.on)
+        run.engine.settings.stop_at_exceptions = run.launch.stops_at("exception")
         if request.on:
             run.watch()
     return run.launch.stops_at(request.kind) and run.engine.settings.watch

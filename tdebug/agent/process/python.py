@@ -47,19 +47,19 @@ def after_importing_torch(callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _AfterTorch(callback))
 
 
-def run(argv: list[str], is_module: bool) -> int:
-    """Returns the exit status. An exception of the script's is raised."""
+def run(argv: list[str], is_module: bool) -> tuple[int, SystemExit | None]:
+    """Returns the exit status, and what asked for it. An exception of the script's is raised."""
     try:
         execute(argv, is_module)
     except SystemExit as exit:
         if exit.code is None or isinstance(exit.code, int):
-            return exit.code or 0
+            return exit.code or 0, exit
         print(exit.code, file=sys.stderr)
-        return 1
+        return 1, exit
     except KeyboardInterrupt as interrupt:
         print_traceback(interrupt)
-        return 130
-    return 0
+        return 130, None
+    return 0, None
 
 
 def print_traceback(error: BaseException) -> None:

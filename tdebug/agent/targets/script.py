@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from msgspec.structs import replace
 
@@ -34,6 +35,10 @@ class ScriptTarget(Target):
         save = self._options.save
         self._file = RunFile(self.session, lambda: self._own_path(save)) if save else None
         internals.lengthen_collective_timeouts(COLLECTIVE_TIMEOUT)
+        self._ending: Literal["uncaught", "caught"] | None = None  # How an exception is ending the program.
+        if self._options.argv:
+            self._exit: Callable[[int], NoReturn] = os._exit
+            os._exit = self._before_exit
         os.register_at_fork(after_in_child=lambda: self.session.run.hooks.remove())
 
     def begin(self, main_thread: int | None = None) -> None:
@@ -44,23 +49,46 @@ class ScriptTarget(Target):
         )
         run = session.start(settings, main_thread or threading.main_thread().ident)
         run.controller.start("continue", awaits_first_stop=options.pause)
+        self._ending = None
         run.hooks.install()
         if self._file:
             self._file.begin()
 
-    def returned(self) -> None:
-        """The script has run to its end. A check that was still waiting for a device may yet stop it."""
+    def returned(self, exit: SystemExit | None = None) -> None:
+        """The script has run to its end, or to `exit`. A check that was still waiting for a device may yet stop it."""
+        if exit is not None and exit.code not in (None, 0) and self._gave_up(exit.__context__):
+            return
         engine = self.session.run.engine
         with engine.guarded():
             engine.notify(lambda observer: observer.history_expires(), None)
             engine.notify(lambda observer: observer.script_ended(), None)
 
-    def failed(self, error: Exception) -> None:
+    def failed(self, error: Exception, caught: bool = False) -> None:
         engine = self.session.run.engine
         stop = post_mortem(engine, error)
         assert engine.recording.failure is not None
-        print(engine.recording.failure.traceback, end="", file=sys.stderr)
+        if not caught:
+            print(engine.recording.failure.traceback, end="", file=sys.stderr)
+        self._ending = "caught" if caught else "uncaught"
         engine.pause(stop)
+
+    def _gave_up(self, handled: BaseException | None) -> bool:
+        """The script is failing. If that is for an exception of the model's, which it caught, hold the post-mortem."""
+        run, stop = self.session.run, None
+        with run.engine.guarded():
+            stop = run.exceptions.post_mortem(handled)
+        if stop is not None:
+            self._ending = "caught"
+            run.engine.pause(stop)
+        return stop is not None
+
+    def _before_exit(self, status: int) -> NoReturn:
+        """Stands for `os._exit`. A watchdog's thread, a forked worker and tdebug itself must get through."""
+        run = self.session.run
+        trains = os.getpid() == self.program.pid and threading.get_ident() == run.engine.main_thread
+        if status and trains and Program.current is self.program and not (run.is_stopped or self._ending):
+            self._gave_up(sys.exc_info()[1])
+        self._exit(status)
 
     def exited(self, status: int) -> None:
         """Only Python's own shutdown is left. It waits while a client is attached, so that the recording stays open."""
@@ -79,10 +107,16 @@ class ScriptTarget(Target):
         session.run.engine.pause(StopPoint("exit", event, status=status))
 
     def will_pause(self, stop: StopPoint) -> bool:
-        if self._file and (stop.reason == "exit" or self.session.recording.failure):
+        if self._file and (stop.reason == "exit" or self._ending):
             self._file.complete()
         if stop.reason == "fault" and self._options.save_on_fault:
-            self._save_and_end(stop, self._own_path(self._options.save_on_fault))
+            self._save(stop, self._own_path(self._options.save_on_fault))
+            if self._ending != "caught":  # Or else it has a status of its own.
+                self.program.end(1)
+            return False
+        failure = self.session.recording.failure
+        if self._ending and stop.reason == "fault" and failure and self.session.run.exceptions.has_stopped_at(failure):
+            return False
         awaited = self.program.launch.group and not self._options.check  # By the script that started this rank.
         return stop.reason != "exit" or (self.session.server.has_clients and not awaited)
 
@@ -97,7 +131,7 @@ class ScriptTarget(Target):
         if not (stop.is_fault or stop.reason == "end"):
             where = f" from {shown.file}:{shown.line}" if shown and shown.file else ""
             say(f"tdebug: nobody attached, so the run goes on{where}")
-        elif not self.session.recording.failure:  # After an exception, the program ends in its own way.
+        elif not self._ending:  # After a post-mortem, the program ends in its own way.
             say("tdebug: nobody attached, so the run ends")
             if self._file:
                 self._file.complete()
@@ -107,7 +141,7 @@ class ScriptTarget(Target):
         rank = self.session.server.status.rank
         return Path(name) if rank is None else Path(name).with_suffix(f".rank{rank}.tdb")
 
-    def _save_and_end(self, stop: StopPoint, path: Path) -> NoReturn:
+    def _save(self, stop: StopPoint, path: Path) -> None:
         finding = stop.finding
         try:
             outcome = self.session.answer(requests.Save(os.fspath(path)))
@@ -115,7 +149,6 @@ class ScriptTarget(Target):
             outcome = f"could not save the recording: {refusal}"
         where = f"step {finding.step}, {finding.file}:{finding.line}: {finding.message}" if finding else "a fault"
         print(f"tdebug: {where}\ntdebug: {outcome}", file=sys.stderr)
-        self.program.end(1)
 
     def restart_method(self) -> RestartMethod:
         if self.session.server.status.rank is not None or not self._options.argv:

@@ -73,7 +73,9 @@ def ignore(context: CommandContext, arguments: Arguments) -> CommandResult:
     return breaks(context, arguments)
 
 
-@group.command("catch", "Whether to stop at a NaN or Inf, or at a finding about the loop.", Syntax("KIND on|off"))
+@group.command(
+    "catch", "Whether to stop at a NaN or Inf, a raised exception, or a loop's finding.", Syntax("KIND on|off")
+)
 def catch(context: CommandContext, arguments: Arguments) -> CommandResult:
     kind, *switch = arguments.text.split() or ["nonfinite"]
     if kind not in CATCHABLE or switch not in ([], ["on"], ["off"]):

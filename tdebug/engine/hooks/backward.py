@@ -32,10 +32,15 @@ class BackwardHook:
             tracer = self._begin(outputs, seeds, frame)
         if tracer is None:
             return original(outputs, seeds, *rest, **options)
-        with engine.following(tracer):  # The lock is not held: a device's thread will need it.
-            result = original(outputs, seeds, *rest, **options)
-            with engine.guarded():
-                tracer.finish(engine.judge)
+        try:
+            with engine.following(tracer):  # The lock is not held: a device's thread will need it.
+                result = original(outputs, seeds, *rest, **options)
+                with engine.guarded():
+                    tracer.finish(engine.judge)
+        except Exception as error:
+            node = engine.recording.nodes.get(engine.loop.failed_node or 0)
+            engine.raised(error, node.call if node else None, node.id if node else None)
+            raise
         if engine.settings.script:
             with engine.guarded():
                 engine.notify(lambda observer: observer.backward_ended(tracer.backward_pass), frame)

@@ -241,6 +241,7 @@ class ModuleHooks:
         call.error = type(sys.exc_info()[1]).__name__
         engine.recorder.graph.mark(engine.recording.get(call.parent))
         engine.update_mode()
+        engine.raised(sys.exc_info()[1], call.id)
 
     def _leave(self, state: ThreadState, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         engine, active = self._engine, state.pop()

@@ -73,6 +73,7 @@ class OpTracer(TorchFunctionMode):
                 active.output = func(*args, **kwargs)
             except Exception as error:
                 active.call.error, active.call.done = type(error).__name__, True
+                engine.raised(error, active.call.id)
                 raise
             try:
                 with engine.lock:

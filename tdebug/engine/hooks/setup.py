@@ -32,6 +32,7 @@ class SetupHooks:
         follow(nn.Module, "load_state_dict", after=lambda to, given: to.weights_loaded(given[0], given[1]))
         follow(nn.Module, "__setstate__", after=lambda to, given: to.module_copied(given[0]))
         follow(nn.Module, "train", after=lambda to, given: to.mode_set(given[0]))
+        follow(nn.parallel.DistributedDataParallel, "__init__", after=lambda to, given: to.model_replicated(given[0]))
         follow(DataLoader, "__init__", after=lambda to, given: to.loader_built(given[0]))
         follow(
             DataLoader,

@@ -166,6 +166,7 @@ class Failure(Struct):
     traceback: str
     cause: Literal["", "device", "out_of_memory"] = ""
     exact: bool = True
+    unreduced: list[str] = []
 
 
 class Model(Struct):

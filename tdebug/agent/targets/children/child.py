@@ -52,7 +52,7 @@ class Child:
             work()
         except SystemExit as exit:
             status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-            self._ended(status, exit.__context__ if status else None)  # `spawn` exits while it handles an exception.
+            self._ended(status, exit)
             raise
         except BaseException as error:
             self._ended(1, error)
@@ -99,9 +99,12 @@ class Child:
 
     def _ended(self, status: int, error: BaseException | None) -> None:
         if (target := self._target) and os.getpid() == self._pid:
-            if isinstance(error, Exception):
+            exit = error if isinstance(error, SystemExit) else None
+            if exit and status and isinstance(exit.__context__, Exception):  # As `spawn` does, whose parent prints it.
+                target.failed(exit.__context__, caught=True)
+            elif isinstance(error, Exception):
                 target.failed(error)
             else:
-                target.returned()
+                target.returned(exit)
             target.exited(status)
             target.program.finish(status)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tdebug.diagnosis.ignoring import ignored
 from tdebug.diagnosis.messages import depends_on_input, earlier_cause, error_text, finding_at, move, operand_lines
 from tdebug.diagnosis.rule import Context, Needs, Rule
-from tdebug.diagnosis.rules.exceptions import autograd, device, dtypes, indices, memory, shapes
+from tdebug.diagnosis.rules.exceptions import autograd, device, dtypes, indices, memory, shapes, unreduced
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
 from tdebug.diagnosis.rules.model.nonfinite_forward import nonfinite_behind_failure
 from tdebug.protocol.views import Finding
@@ -45,6 +45,8 @@ def explain_failure(recording: Recording) -> Finding:
     failure = recording.failure
     assert failure is not None
     call, raised = recording.get(failure.call), error_text(failure.type, failure.message)
+    if failure.unreduced:  # Torch lists them at the end of a long text.
+        raised = f"{failure.type}: {' '.join(failure.message.split())}"
     found = _explain(recording, failure, call)
     subject = found.blame if found and failure.cause == "device" and (found.blame or not failure.exact) else call
     details = operand_lines(recording, subject) if subject else []
@@ -68,6 +70,8 @@ def _explain(recording: Recording, failure: Failure, call: Call | None) -> Expla
         return device.explain_failed_device(recording, failure, call)
     if failure.cause == "out_of_memory":
         return memory.explain_out_of_memory(recording, failure, call)
+    if failure.unreduced:
+        return unreduced.explain_unreduced(failure.unreduced)
     if found := autograd.explain_carried_state(recording, failure):
         return found
     if failure.node:
