@@ -19,7 +19,7 @@ from tdebug.engine.state import ActiveCall
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import LOOP_KINDS, MODEL_KINDS, Diagnosis, Finding, Past, SkippedCheck
+from tdebug.protocol.views import LIVE_KINDS, MODEL_KINDS, Diagnosis, Finding, Past, SkippedCheck
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
@@ -35,6 +35,7 @@ from tdebug.training.keeping import StepKeeper
 from tdebug.training.loop.context import LoopContext
 from tdebug.training.loop.observers import loop_observers
 from tdebug.training.monitor import NonfiniteMonitor
+from tdebug.training.ranks.replicas import ReplicaWatch
 from tdebug.training.readings import Readings
 from tdebug.training.recovery import Recovery
 from tdebug.training.reducer import ReducerWatch
@@ -137,6 +138,7 @@ class Run:
                 self.recovery,
                 self.keeper,
                 *loop_observers(self.loop, self.monitor),
+                ReplicaWatch(self.loop, self.recovery),
                 self._stopwatch,
                 self._sampler,
                 self._divergence,
@@ -225,13 +227,15 @@ class Run:
             [], [], [SkippedCheck(kind, "only run --check looks for it") for kind in _UNWATCHED_KINDS]
         )
         found = replace(
-            found, findings=_including(None if fault and fault.kind in LOOP_KINDS else fault, found.findings)
+            found, findings=_including(None if fault and fault.kind in LIVE_KINDS else fault, found.findings)
         )
         return with_loop_findings(found, self.findings.all(), self.loop.updates if self.engine.settings.watch else None)
 
     def _diagnose(self) -> Diagnosis:
         settings, fault, launch = self.engine.settings, self.live.finding, self.launch
-        if fault and fault.kind in LOOP_KINDS:
+        if fault and fault.kind == "hang":  # The program may be in the middle of a call, so it is not called again.
+            return self.found_so_far(fault)
+        if fault and fault.kind in LIVE_KINDS:
             fault = None
         first = self.first_batch.diagnosis if self.first_batch and not self.past else None
         if first and not fault:

@@ -14,19 +14,22 @@ from tdebug.agent.evaluate.scope import Scope
 from tdebug.agent.handlers.context import ClientView, Context, Outcome, RestartRun, ResumeRun, ShowStop
 from tdebug.agent.process.program import Unwind, flush_output
 from tdebug.agent.process.server import Client, Job, describe_fault
+from tdebug.agent.process.stacks import read_stacks
 from tdebug.agent.process.waiting import Wait
 from tdebug.agent.run import Run
 from tdebug.agent.target import RestartMethod, Target
 from tdebug.agent.views.stop import describe_model, describe_stop
 from tdebug.engine.control.controller import Controller, StopPoint
-from tdebug.engine.engine import Host, Settings
+from tdebug.engine.engine import Engine, Host, Settings
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import Request
+from tdebug.protocol.stacks import Stacks
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Recording
 from tdebug.tensors import devices
 from tdebug.tensors.internals import Quiet
+from tdebug.training.ranks import waits
 
 EAGER = "--eager runs compiled regions uncompiled, so results may differ from a plain run"
 INTERNAL_ERROR_LIMIT = 20
@@ -249,6 +252,8 @@ class Session(Host):
             return self.target.conclude()
         if isinstance(request, requests.Quit):
             return self.leave() if self.run.present.reason == "exit" else self.target.quit()
+        if isinstance(request, requests.ReadStacks):
+            return Stacks(read_stacks(cut_at=Engine.pause.__code__), waits.current())
         if not isinstance(request, requests.Interrupt):
             return self._dispatch(request, ClientView())
         running = self.server.status.state == "running"

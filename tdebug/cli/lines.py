@@ -8,6 +8,7 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TextIO
 
 from msgspec.structs import asdict, replace
@@ -16,7 +17,7 @@ from rich.text import Text
 
 from tdebug.client.command import CommandResult
 from tdebug.client.commands.moving import current_stop
-from tdebug.client.console import Console
+from tdebug.client.console import Console, split_command
 from tdebug.client.data import to_json
 from tdebug.client.debuggee import Debuggee
 from tdebug.client.ranks import troubles
@@ -25,6 +26,8 @@ from tdebug.protocol import wire
 from tdebug.protocol.options import Refusal
 from tdebug.render import reports
 from tdebug.render.text import SUSPECT, TerminalStyle, safe, to_ascii, wrap
+
+NEED_NO_STOP = ("stacks", "timeline")
 
 
 class LineMode:
@@ -54,7 +57,8 @@ class LineMode:
             for finding in rank.status.findings if rank.supervised else ():
                 if (line := replace(finding, rank=rank.status.rank).one_line()) not in self._findings_said:
                     self._findings_said.add(line)
-                    self.write([Text(line)], sys.stderr)
+                    with suppress(BrokenPipeError):  # It would end the connection's thread.
+                        self.write([Text(line)], sys.stderr)
 
     def write(self, lines: list[Text], stream: TextIO | None = None) -> None:
         stream = stream or sys.stdout
@@ -94,7 +98,11 @@ class LineMode:
         if self.debuggee.status.state == "loading":
             raise KeyboardInterrupt
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=self.debuggee.interrupt, daemon=True).start()
+        threading.Thread(target=self._pause, daemon=True).start()
+
+    def _pause(self) -> None:
+        if self.debuggee.pause_or_stuck():
+            self.write(self.console.run("stacks").lines, sys.stderr)
 
     def run(self, line: str, quiet: bool = False) -> CommandResult:
         result = self.console.run(line)
@@ -191,6 +199,12 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
     try:
         if verb == "run" and options.check:
             return lines.check_script()
+        given = [] if verb == "check" else list(options.commands)
+        while verb == "attach" and given and split_command(given[0])[0].name in NEED_NO_STOP:
+            debuggee.wait_until_loaded()
+            lines.run(given.pop(0))
+            if not given and (options.batch or options.json):
+                return int(lines.failed)
         lines.start()
         if verb == "check":
             lines.run_to_end()
@@ -198,7 +212,7 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
         if verb == "diff" and not options.commands:
             return lines.report("compare")
         scripted = options.batch or verb == "run" or (options.json and options.commands)
-        for line in itertools.chain(options.commands, [] if scripted else lines.typed()):
+        for line in itertools.chain(given, [] if scripted else lines.typed()):
             if leave := lines.run(line).leave:
                 keep = leave == "detach"
                 break

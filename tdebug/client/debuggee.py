@@ -232,6 +232,16 @@ class Debuggee:
         with suppress(Refusal):
             self.ask_all(requests.Interrupt())
 
+    def pause_or_stuck(self) -> bool:
+        """Interrupt. Says whether some rank has met no module call to pause at, after a while."""
+
+        def paused() -> bool:
+            return all(rank.status.state != "running" for rank in self.ranks)
+
+        self.interrupt()
+        with self._condition:
+            return not self._condition.wait_for(paused, PEER_SECONDS)
+
     def end(self) -> None:
         """End the program. A script that has already ended exits by itself, so it keeps its status and output."""
         ended = [rank for rank in self.ranks if rank.ended]

@@ -1,10 +1,10 @@
 """Where the ranks are, with those at the same place as one group, so that many stay readable."""
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from tdebug.client.connection import Connection
+from tdebug.protocol.ranks import named_ranks
 from tdebug.render import reports
 
 
@@ -38,15 +38,8 @@ def by_place(ranks: Iterable[Connection]) -> dict[Place, list[Connection]]:
     return groups
 
 
-def spans(ranks: Iterable[Connection]) -> list[str]:
-    """Their numbers, such as 0-30 and 32."""
-    numbers = sorted(rank.status.rank or 0 for rank in ranks)
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
-    return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
-
-
 def named(ranks: list[Connection]) -> str:
-    return f"{'ranks' if ranks[1:] else 'rank'} {', '.join(spans(ranks))}"
+    return named_ranks([rank.status.rank or 0 for rank in ranks])
 
 
 def troubles(ranks: Iterable[Connection]) -> list[str]:

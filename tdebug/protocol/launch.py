@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tdebug.protocol.options import LoadOptions, Refusal
-from tdebug.protocol.views import LOOP_KINDS, Breakpoint, Kind
+from tdebug.protocol.views import STOPPING_KINDS, Breakpoint, Kind
 
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # For `python -c`. The working directory must not shadow our imports, but tdebug itself may not be installed.
@@ -64,13 +64,13 @@ class Launch(Struct, kw_only=True):
     def stops_at(self, kind: str) -> bool:
         """`kind` is one of `CATCHABLE`."""
         if kind == "all":
-            return self.catch and all(map(self.stops_at, LOOP_KINDS))
+            return self.catch and all(map(self.stops_at, STOPPING_KINDS))
         return self.catch if kind == "nonfinite" else kind in self.caught
 
     def set_catch(self, kind: str, on: bool) -> None:
         if kind in ("nonfinite", "all"):
             self.catch = on
-        kinds = {"all": LOOP_KINDS, "nonfinite": ["nonfinite-update"]}.get(kind, [kind])
+        kinds = {"all": STOPPING_KINDS, "nonfinite": ["nonfinite-update"]}.get(kind, [kind])
         self.caught = [other for other in self.caught if other not in kinds] + (list(kinds) if on else [])
 
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.stacks import Stacks
 from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
 from tdebug.protocol.timeline import Curves, LayerMap, LayerMetric, Recoverable
 from tdebug.protocol.views import (
@@ -249,6 +250,10 @@ class ReadLayers(Request[LayerMap]):
 
 class ReadOrigin(Request[Origin]):
     handle: int
+
+
+class ReadStacks(Request[Stacks]):
+    pass
 
 
 class ReadFindings(Request[Diagnosis]):

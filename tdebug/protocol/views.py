@@ -47,8 +47,10 @@ LOOP_KINDS = (
     "divergence",
     "loss-spike",
 )
-FINDING_KINDS = (*MODEL_KINDS, *LOOP_KINDS)
-CATCHABLE = ("nonfinite", "exception", "all", *LOOP_KINDS)
+STOPPING_KINDS = (*LOOP_KINDS, "replica-drift")  # Those that stop a run if they are caught.
+LIVE_KINDS = (*STOPPING_KINDS, "hang")  # Those that are found while a script runs, and not in its recording.
+FINDING_KINDS = (*MODEL_KINDS, *LIVE_KINDS)
+CATCHABLE = ("nonfinite", "exception", "all", *STOPPING_KINDS)
 
 
 class Finding(Struct, kw_only=True):

@@ -29,6 +29,7 @@ _BUILT_IN = ("cuda", "xpu", "mps", "mtia", "hpu")
 _UNWRITTEN = 0xA5  # Fills the end of a host buffer until the device writes to it.
 
 _failures: dict[torch.device, str] = {}
+_blocked: set[torch.device] = set()
 
 
 def _backend_names() -> tuple[str, ...]:
@@ -260,6 +261,8 @@ def launches_block(environment: Mapping[str, str]) -> bool:
 
 def failure(device: torch.device) -> str:
     """Why a device can no longer be used, as after a device-side assert; empty if it can. It waits for the device."""
+    if device in _blocked:
+        return _failures[device]
     try:
         with internals.Quiet():
             torch.zeros(1, device=device).item()
@@ -269,6 +272,18 @@ def failure(device: torch.device) -> str:
             return _failures[device]
     _failures.pop(device, None)
     return ""
+
+
+@contextmanager
+def blocked(why: str) -> Iterator[None]:
+    """Treat every device as failed, without touching it: a read would wait for ever."""
+    _failures.update({device: f"{device} {why}" for device in in_use()})
+    _blocked.update(_failures)
+    try:
+        yield
+    finally:
+        while _blocked:
+            del _failures[_blocked.pop()]
 
 
 def any_failed() -> bool:

@@ -1,12 +1,9 @@
-"""Every use of torch's private names, so that a new torch release has one file to check."""
+"""Every use of torch's private names, but for those in `c10d.py`. A new torch release has these two files to check."""
 
-import inspect
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
@@ -475,53 +472,6 @@ def waiting_loader_tasks(iterator: Any) -> Any:
 def loader_parts(iterator: Any) -> tuple[Any, Any]:
     """The dataset, and the function that makes a batch of its items, if it gives single items."""
     return iterator._dataset, iterator._collate_fn if iterator._auto_collation else None
-
-
-def lengthen_collective_timeouts(timeout: Any) -> None:
-    """Give every process group made from now on this timeout, so that a paused rank does not fail its peers."""
-    if not torch.distributed.is_available():
-        return
-    c10d: Any = torch.distributed.distributed_c10d
-    for name in ("_new_process_group_helper", "split_group"):
-        original = getattr(c10d, name)
-        patient = _with_argument(original, "timeout", timeout)
-        for module in (c10d, torch.distributed, torch.distributed.device_mesh):
-            if vars(module).get(name) is original:
-                setattr(module, name, patient)
-
-
-def _with_argument(function: Callable[..., Any], name: str, value: Any) -> Callable[..., Any]:
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-        return function(**arguments | {name: value})
-
-    return call
-
-
-def before_default_group(callback: Callable[[int, int], None]) -> None:
-    """Call it with this process's rank and the number of ranks, whenever `init_process_group` has learnt them."""
-    if not torch.distributed.is_available():
-        return
-    c10d: Any = torch.distributed.distributed_c10d
-    original, inside = c10d._new_process_group_helper, threading.local()
-
-    @wraps(original)
-    def make_group(*args: Any, **kwargs: Any) -> Any:
-        if torch.distributed.is_initialized() or getattr(inside, "call", False):
-            return original(*args, **kwargs)
-        given, outermost = inspect.signature(original).bind(*args, **kwargs).arguments, c10d._new_process_group_helper
-        if given["group_rank"] >= 0:  # MPI gives it only later.
-            callback(given["group_rank"], given["group_size"])
-        inside.call = True
-        try:  # The callback may have wrapped this function, and that must apply to this group too.
-            return (original if c10d._new_process_group_helper is outermost else c10d._new_process_group_helper)(
-                *args, **kwargs
-            )
-        finally:
-            inside.call = False
-
-    c10d._new_process_group_helper = make_group
 
 
 def spawn_index(process: Any) -> int | None:

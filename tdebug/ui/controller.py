@@ -328,7 +328,11 @@ class MainController:
         self.run_command(line, by_key=True)
 
     def action_pause(self) -> None:
-        threading.Thread(target=self._debuggee.interrupt, daemon=True).start()  # The runner may be what is stuck.
+        def pause(console: Console) -> None:
+            if self._debuggee.pause_or_stuck():
+                self._post(partial(self._show_result, console.run("stacks")))
+
+        threading.Thread(target=pause, args=[self._new_console()], daemon=True).start()  # The runner may be stuck.
         state = self._debuggee.status.state
         if state == "loading" or (state != "running" and self._runner.idle):
             self._say("there is nothing to pause; q quits", DIM)

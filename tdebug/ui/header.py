@@ -5,7 +5,8 @@ import os
 from rich.text import Text
 
 from tdebug.client.debuggee import Debuggee
-from tdebug.client.ranks import by_place, spans
+from tdebug.client.ranks import by_place
+from tdebug.protocol.ranks import spans
 from tdebug.protocol.views import Status
 from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
@@ -57,7 +58,7 @@ def _ranks(debuggee: Debuggee) -> Text:
     by_interest = sorted(groups, key=lambda group: (debuggee.current not in group[1], not group[0].mark, len(group[1])))
     line = Text("ranks", DIM)
     for place, ranks in (group for group in groups if group in by_interest[:GROUP_LIMIT]):
-        numbers = spans(ranks)
+        numbers = spans(rank.status.rank or 0 for rank in ranks)
         label = f"{numbers[0]},…({len(ranks)})" if numbers[3:] else ",".join(numbers)
         colour = FAULT if place.mark.startswith("!") else SUSPECT if place.trouble else ""
         line.append(" ").append(label + place.mark, ("reverse " if debuggee.current in ranks else "") + colour)

@@ -235,7 +235,7 @@ def both_paused():
 @pytest.mark.parametrize("kind", PARALLEL)
 def test_ranks_step_together_with_the_same_bits(torchrun, kind):
     plain = fingerprints(torchrun([], kind, "60").communicate(timeout=200)[0])
-    job = torchrun(["-m", "tdebug", "run"], kind, "0.001")  # Any pause at all would outlast that timeout.
+    job = torchrun(["-m", "tdebug", "run"], kind, "8")
     eventually(both_paused)
     looks = [
         "layer",

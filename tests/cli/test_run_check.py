@@ -1,10 +1,11 @@
 """`tdebug run --check`, and findings about the loop with no screen, in real processes."""
 
 import json
+import subprocess
 
 import pytest
 
-from tests.support import tdebug, write
+from tests.support import TDEBUG, tdebug, write
 
 SCRIPT = """
     import sys, torch
@@ -93,3 +94,10 @@ def test_a_cut_on_the_first_batch_is_noted_unless_it_is_a_target_or_trained_late
 def test_spawned_workers_are_compared(tmp_path):
     done = tdebug("run", "--check", "--json", write(tmp_path / "train.py", SPAWNED))
     assert kinds(done) == ["repeated-randomness"] and "dataset.rng" in done.stdout
+
+
+def test_a_closed_pipe_does_not_hang_it(tmp_path):
+    words = [*TDEBUG, "run", "--check", write(tmp_path / "train.py", SCRIPT), "stale"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        run.stdout.close()
+        assert run.wait(200) == 141

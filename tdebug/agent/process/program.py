@@ -10,11 +10,13 @@ from typing import Any, NoReturn
 
 from tdebug.agent.process import output
 from tdebug.agent.process.server import Server
+from tdebug.agent.process.stacks import forked_stacks, read_stacks
 from tdebug.protocol import wire
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.requests import Quit, Request
+from tdebug.protocol.requests import Quit, ReadStacks, Request
+from tdebug.protocol.stacks import Stacks
 from tdebug.protocol.views import Status, Stop
 
 IDLE_SECONDS = 30 * 60
@@ -49,6 +51,7 @@ class Program:
         if launch.client_expected:
             self.server.expect_client()
         self._position: mmap.mmap | None = None
+        forked_stacks()
         if supervised:
             self._prepare_for_crash()
         Program.current = self
@@ -88,9 +91,11 @@ class Program:
         self.note_position(f"while {activity}")
         self.server.publish(activity=activity)
 
-    def _before_session(self, request: Request[Any]) -> None:
+    def _before_session(self, request: Request[Any]) -> Stacks:
         if isinstance(request, Quit):
             self.end(1)
+        if isinstance(request, ReadStacks):
+            return Stacks(read_stacks())
         raise Refusal("the program has not imported torch yet")
 
     def finish(self, status: int) -> None:

@@ -31,6 +31,7 @@ _URGENT = (
     requests.AddBreakpoint,
     requests.ChangeBreakpoints,
     requests.Catch,
+    requests.ReadStacks,
     requests.ReadCurves,
     requests.ReadLayers,
     requests.ReadRecoverable,

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -14,6 +13,7 @@ from tdebug.agent.process.program import Program
 from tdebug.agent.process.waiting import say
 from tdebug.agent.session import Session
 from tdebug.agent.target import RestartMethod, Target
+from tdebug.agent.targets.hang import HangStop
 from tdebug.agent.targets.run_file import RunFile
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
@@ -23,7 +23,6 @@ from tdebug.recording.log import Event
 from tdebug.tensors import internals
 from tdebug.training.postmortem import post_mortem
 
-COLLECTIVE_TIMEOUT = timedelta(days=7)
 CANNOT_RESTART = "this program was not started by tdebug alone, so tdebug cannot start it again"
 
 
@@ -34,7 +33,7 @@ class ScriptTarget(Target):
         self._options, self.session = program.launch.script, Session(self)
         save = self._options.save
         self._file = RunFile(self.session, lambda: self._own_path(save)) if save else None
-        internals.lengthen_collective_timeouts(COLLECTIVE_TIMEOUT)
+        HangStop(self.session)
         self._ending: Literal["uncaught", "caught"] | None = None  # How an exception is ending the program.
         if self._options.argv:
             self._exit: Callable[[int], NoReturn] = os._exit

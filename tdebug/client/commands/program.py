@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
 from rich.text import Text
 
 from tdebug.client.command import CommandContext, CommandGroup, CommandResult
@@ -9,7 +10,9 @@ from tdebug.client.connection import Connection
 from tdebug.client.data import stop_data
 from tdebug.client.ranks import by_place, named
 from tdebug.client.syntax import Arguments, Syntax, number
+from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
+from tdebug.render.stacks import stack_lines
 from tdebug.render.text import DIM, SUSPECT, flow, wrap
 
 group = CommandGroup()
@@ -46,6 +49,24 @@ def _rank_data(rank: Connection) -> dict[str, Any]:
     stop = status.stop if state in ("paused", "exited") else None
     data = {"rank": status.rank, "state": state, "stop": stop and stop_data(stop)}
     return data | {key: value for key, value in (("host", rank.host), ("trouble", rank.trouble)) if value}
+
+
+@group.command(
+    "stacks",
+    "Every rank's and thread's Python stack, and the collective it waits in; all has the libraries' frames too. "
+    "It works while the program runs.",
+    Syntax("all"),
+    yields_to_variable=True,
+)
+def stacks(context: CommandContext, arguments: Arguments) -> CommandResult:
+    if arguments.text not in ("", "all"):
+        raise Refusal("write stacks, or stacks all")
+    replies = context.debuggee.ask_each(requests.ReadStacks())
+    found = {rank.status.rank: str(reply) if isinstance(reply, Refusal) else reply for rank, reply in replies.items()}
+    data = [
+        {"rank": rank, **({"error": each} if isinstance(each, str) else asdict(each))} for rank, each in found.items()
+    ]
+    return CommandResult(stack_lines(found, context.width, bool(arguments.text)), {"stacks": data})
 
 
 @group.command("detach", "Leave the program as it is, paused or running.")

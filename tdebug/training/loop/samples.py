@@ -19,13 +19,13 @@ def evenly(items: Sequence[Item], limit: int = PARAMETERS) -> list[Item]:
     return [items[place * (len(items) - 1) // (limit - 1)] for place in range(limit)]
 
 
-def sample(tensor: Tensor) -> Tensor | None:
+def sample(tensor: Tensor, elements: int = ELEMENTS) -> Tensor | None:
     """A view of the same elements each time. None if it has none that can be had without a copy."""
     parts = [] if tensor.is_sparse else dense_parts([tensor.detach()])
     part = in_memory_order(parts[0]) if parts else None
     if part is None or not (part.numel() and part.is_contiguous() and part.is_floating_point() and part.itemsize > 1):
         return None
-    return part.view(-1)[:: part.numel() // ELEMENTS | 1]  # An odd stride does not stay in one column.
+    return part.view(-1)[:: part.numel() // elements | 1]  # An odd stride does not stay in one column.
 
 
 def take_samples(parameters: Sequence[Tensor]) -> dict[int, Tensor]:

@@ -31,7 +31,7 @@ class _Follower:
     def install(self) -> None:
         from multiprocessing.process import BaseProcess
 
-        from tdebug.tensors import internals
+        from tdebug.tensors import c10d, internals
 
         start, popen = BaseProcess.start, subprocess.Popen.__init__
 
@@ -57,7 +57,7 @@ class _Follower:
 
         BaseProcess.start = start_followed  # type: ignore[method-assign,assignment]
         subprocess.Popen.__init__ = popen_followed  # type: ignore[method-assign,assignment]
-        internals.before_default_group(self._grouped)
+        c10d.before_default_group(self._grouped)
 
     def _grouped(self, rank: int, count: int) -> None:
         if os.getpid() == self.pid:

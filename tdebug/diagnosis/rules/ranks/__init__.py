@@ -1,0 +1,1 @@
+"""Rules about a job of several ranks. `training.ranks` gathers their evidence."""
