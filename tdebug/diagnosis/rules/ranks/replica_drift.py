@@ -26,7 +26,7 @@ def judge(drift: Drift) -> Finding:
     when = "before the first update" if drift.step is None else f"since the update of step {drift.step:,}"
     message = (
         f"The weights of ranks {drift.ranks[0]} and {drift.ranks[1]} should be equal, and have differed {when}. "
-        f"The first parameter to differ is {drift.parameters.names[0]}."
+        f"The first parameter that differs is {drift.parameters.names[0]}."
     )
     why = "DistributedDataParallel wraps them" if drift.in_ddp else "the ranks share their gradients"
     details = [
