@@ -173,7 +173,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def compiled_from(module: nn.Module) -> nn.Module | None:
     """The module inside what `torch.compile` returned."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 - TorchScript's has no `get`.
 
 
 def script_has_forward(module: Any) -> bool:

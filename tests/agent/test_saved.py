@@ -168,6 +168,8 @@ def test_the_timeline_is_saved(train, reopen):
     run = train(fit(network(), 30, spike=25), pause=False)
     lines = [f"timeline {each}" for each in ("loss", "lr", "time", "memory", "grad", "update", "weight", "out Linear")]
     expected = [*map(run, lines)]
+    for reply in expected:
+        reply["timeline"] |= {"kept": []} if "kept" in reply["timeline"] else {}  # A file has no step to rewind to.
     assert [*map(reopen(run), lines)] == expected and 25 in expected[-1]["timeline"]["steps"]
 
 

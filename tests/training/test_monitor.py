@@ -262,13 +262,14 @@ def test_only_an_uncaught_exception_opens_a_post_mortem(train):
     ]
 
 
-def test_memory_stays_flat(train):
+@pytest.mark.parametrize("keep_every", [0, 1])
+def test_memory_stays_flat(train, keep_every):
     counts, steps = [], itertools.count()
 
     def count():
-        if next(steps) in (100, 499):
+        if next(steps) in (299, 699):  # By then no more steps are kept than are given up.
             gc.collect()
             counts.append(len(gc.get_objects()))
 
-    train(loop(with_middle(lambda self, x: x), 500, between=count), pause=False)
+    train(loop(with_middle(lambda self, x: x), 700, between=count), pause=False, keep_every=keep_every)
     assert counts[1] - counts[0] < 200

@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from tdebug.protocol.options import Refusal
 from tdebug.recording.store import OVERHEAD
 from tdebug.tensors import devices, internals
 from tdebug.tensors.layout import is_ordinary
@@ -21,7 +22,9 @@ class HostTensor(Struct, gc=False, eq=False):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "HostTensor":
-        """It does not wait for a device, unless the tensor is sparse or the like."""
+        """It does not wait for a device, unless the tensor is sparse or the like. Raises Refusal."""
+        if tensor.is_meta or (internals.has_own_dispatch(tensor) and not is_ordinary(tensor)):
+            raise Refusal(f"a {'meta tensor' if tensor.is_meta else type(tensor).__name__} cannot be copied")
         tensor = tensor.detach()
         if tensor.is_cpu or not is_ordinary(tensor):
             return cls(tensor.clone() if tensor.is_cpu else tensor.cpu(), tensor.device)
