@@ -55,6 +55,8 @@ class Connection:
         self.folder, self._on_change, self._on_output = folder, on_change, on_output
         entry = folder.entry()
         self.status = Status(target=entry.target, kind=entry.kind, rank=entry.rank) if entry else Status()
+        if entry and entry.state != "loading":
+            self.status.activity = "connecting"
         self.host = entry.host if entry else ""
         self.exit_stop: Stop | None = None  # How the program ended, once it has.
         self.dismissed = False  # The program asked the screen to close.
@@ -238,10 +240,14 @@ class Connection:
 
     def _read_agent(self, channel: Channel) -> wire.Goodbye | None:
         channel.send(wire.Hello(wire.VERSION))
+        if not self.lost:
+            self._agent = channel
+        if self._closed:
+            channel.close()
         while (message := channel.receive()) is not None and not isinstance(message, wire.Goodbye):
             if isinstance(message, wire.Update):
-                if self._agent is None:
-                    self._greeted(channel, message.status)
+                if self.lost:
+                    self._regained(channel, message.status)
                 self._update(message.status)
             elif isinstance(message, wire.Output):
                 self._on_output(message)
@@ -261,7 +267,7 @@ class Connection:
             self._on_change()
         return message
 
-    def _greeted(self, channel: Channel, now: Status) -> None:
+    def _regained(self, channel: Channel, now: Status) -> None:
         """Send what it missed while it was lost. An order that was on its way did not arrive if nothing has changed."""
         with self._lock:
             orders, self._orders, self._agent, self.lost = self._orders, {}, channel, ""
@@ -270,8 +276,6 @@ class Connection:
         for request in missed:
             if not isinstance(request, Resume) or request is moves[-1]:  # A program takes one move at a time.
                 self.send(request, insist=True)
-        if self._closed:
-            channel.close()
 
     def _agent_gone(self, goodbye: wire.Goodbye | None) -> None:
         if goodbye and goodbye.reason:

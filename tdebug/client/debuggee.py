@@ -192,7 +192,7 @@ class Debuggee:
                 return False
             self._condition.wait_for(all_stopped, PEER_SECONDS)
             current = self.current
-            if current not in stopped() and (current.status.state == "running" or current.trouble) and paused():
+            if current not in stopped() and (current.status.state != "paused" or current.trouble) and paused():
                 self.select(paused()[0])
         return True
 
@@ -201,8 +201,13 @@ class Debuggee:
             self._condition.wait_for(holds, timeout)
 
     def wait_until_loaded(self) -> None:
+        def loaded() -> list[Connection]:
+            return [rank for rank in self.ranks if rank.status.state != "loading"]
+
         with self._condition:
-            self._condition.wait_for(lambda: self.status.state != "loading")
+            self._condition.wait_for(loaded)
+            if not self._condition.wait_for(lambda: self.status.state != "loading", PEER_SECONDS):
+                self.select(next(iter(loaded()), self.current))
 
     def resume(self, request: Request[None], timeout: float | None) -> bool:
         """Move every paused rank. False if they were still running when the time ran out."""

@@ -22,7 +22,9 @@ def place_of(rank: Connection) -> Place:
     refused = " refused" if rank.trouble else ""
     stop = status.stop if status.state in ("paused", "exited") else None
     if stop is None:
-        return Place(status.state, mark=refused or "…", trouble=rank.trouble)
+        return Place(
+            status.activity if status.state == "loading" else status.state, mark=refused or "…", trouble=rank.trouble
+        )
     heading, finding = reports.stop_heading(stop, status.kind == "run"), stop.finding
     parts = heading.phase, heading.step, heading.history
     # The rank that made a NaN and those that received it stop at one line, for different reasons.
@@ -42,9 +44,9 @@ def named(ranks: list[Connection]) -> str:
     return named_ranks([rank.status.rank or 0 for rank in ranks])
 
 
-def troubles(ranks: Iterable[Connection]) -> list[str]:
-    """A line for each group that is lost, slow or has refused."""
+def troubles(ranks: list[Connection]) -> list[str]:
+    """A line for each group that is lost, slow or has refused. A program on its own says so in its replies."""
     groups: dict[str, list[Connection]] = {}
-    for rank in ranks:
+    for rank in ranks if ranks[1:] else ():
         groups.setdefault(rank.trouble, []).append(rank)
     return [f"{named(group)} {trouble}" for trouble, group in groups.items() if trouble]

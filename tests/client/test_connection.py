@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from tdebug.client.debuggee import Debuggee
+from tdebug.client.ranks import by_place
 from tdebug.protocol import requests, wire
 from tdebug.protocol.folders import ProgramEntry, ProgramFolder
 from tdebug.protocol.options import Refusal
@@ -116,3 +117,19 @@ def test_each_rank_gives_its_reply_or_the_reason_for_none(job):
     assert [rank.slow for rank in debuggee.ranks] == [True, False, False, False]
     agents[0].send(wire.Answer(numbers[0]))
     eventually(lambda: not debuggee.ranks[0].slow)
+
+
+@pytest.mark.parametrize("wait", [Debuggee.wait, Debuggee.wait_until_loaded])
+def test_a_rank_that_is_stuck_from_the_start_does_not_hide_the_others(wait):
+    folders = [ProgramFolder.create() for _ in range(2)]
+    for rank, folder in enumerate(folders):
+        folder.announce(ProgramEntry(id=folder.id, pid=os.getpid(), target="train.py", state="running", rank=rank))
+    debuggee = Debuggee(folders)
+    debuggee.open()
+    stuck, other = map(accept, folders)
+    other.send(paused(1, "stem", rank=1))
+    wait(debuggee)
+    assert debuggee.status.rank == 1 and [place.position for place in by_place(debuggee.ranks)][0] == "connecting"
+    assert str(debuggee.ask_each(requests.Stack(), 0)[debuggee.ranks[0]]).startswith("slow")
+    for each in (debuggee, stuck, other):
+        each.close()
