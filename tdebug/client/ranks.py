@@ -27,8 +27,8 @@ def place_of(rank: Connection) -> Place:
         )
     heading, finding = reports.stop_heading(stop, status.kind == "run"), stop.finding
     parts = heading.phase, heading.step, heading.history
-    # The rank that made a NaN and those that received it stop at one line, for different reasons.
-    details = (*(part.plain for part in parts), finding.message.partition("\n")[0] if finding else "")
+    # The rank that made a NaN and those that received it can stop at one line. Only the first has an error.
+    details = (*(part.plain for part in parts), f"{finding.severity}: {finding.kind}" if finding else "")
     mark = "!" if finding and finding.severity == "error" else "✗" if rank.ended else ""
     return Place(heading.position.plain, details, mark + refused, rank.trouble)
 

@@ -54,6 +54,7 @@ class MainController:
         self._key_commands = 0  # How many commands that were given by key have yet to finish.
         self._status_seen: Status | None = None
         self._stop_seen: object = None
+        self._change_announced = False
         self._has_stopped = False
         self._end_shown = False  # Moves through the history of an ended script come back to its end.
         self._notes_said: set[str] = set()
@@ -71,7 +72,7 @@ class MainController:
             box.on_resized = self.refresh
         transcript = workspace.output.state.transcript
         debuggee.on_output = lambda output: transcript.feed(output.data)
-        debuggee.on_change = partial(self._post, self._status_changed)
+        debuggee.on_change = self._announce_change
         debuggee.open()
         for reason in debuggee.unreached:
             self._say(reason, SUSPECT)
@@ -153,7 +154,14 @@ class MainController:
 
     # Following the program
 
+    def _announce_change(self) -> None:
+        """From any thread. Many ranks change more often than the screen can be drawn."""
+        if not self._change_announced:
+            self._change_announced = True
+            self._post(self._status_changed)
+
     def _status_changed(self) -> None:
+        self._change_announced = False
         connection = self._debuggee.current
         status = self._status_seen = connection.status
         self._running_since = (self._running_since or time.monotonic()) if status.state == "running" else None

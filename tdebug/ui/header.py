@@ -12,6 +12,7 @@ from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
 
 GROUP_LIMIT = 4
+LABEL_LIMIT = 12
 Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
 
 
@@ -58,8 +59,8 @@ def _ranks(debuggee: Debuggee) -> Text:
     by_interest = sorted(groups, key=lambda group: (debuggee.current not in group[1], not group[0].mark, len(group[1])))
     line = Text("ranks", DIM)
     for place, ranks in (group for group in groups if group in by_interest[:GROUP_LIMIT]):
-        numbers = spans(rank.status.rank or 0 for rank in ranks)
-        label = f"{numbers[0]},…({len(ranks)})" if numbers[3:] else ",".join(numbers)
+        numbers = ",".join(spans(rank.status.rank or 0 for rank in ranks))
+        label = numbers if len(numbers) <= LABEL_LIMIT else f"({len(ranks)} alike)"
         colour = FAULT if place.mark.startswith("!") else SUSPECT if place.trouble else ""
         line.append(" ").append(label + place.mark, ("reverse " if debuggee.current in ranks else "") + colour)
     return line.append(f" +{len(groups) - GROUP_LIMIT} places" if groups[GROUP_LIMIT:] else "")

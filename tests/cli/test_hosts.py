@@ -89,7 +89,7 @@ def test_a_job_on_two_nodes_is_stepped_and_diagnosed_from_one_screen(cluster, tm
         terminal.command("rank", "ranks 0-1  after module.2")  # It was given the breakpoint and the move.
         terminal.press("c").see("1!", "step 30", "already held NaN at [5, 0]")
         terminal.command(f"dump x {tmp_path}/x.pt", "on b: wrote").command("rollback 25", "step 20")
-        terminal.press("c").see("exited with status 0")
+        terminal.press("c").see("ranks 0-1✗", "exited with status 0")
         assert terminal.press("q").ends() == 0
     assert len(wanted) == 2 and fingerprints("".join(node.communicate(timeout=100)[0] for node in nodes)) == wanted
 
