@@ -41,6 +41,8 @@ def by_place(ranks: Iterable[Connection]) -> dict[Place, list[Connection]]:
 
 
 def named(ranks: list[Connection]) -> str:
+    if ranks[1:] and all(rank.status.rank is None for rank in ranks):  # One on each machine, which started its ranks.
+        return "the scripts"
     return named_ranks([rank.status.rank or 0 for rank in ranks])
 
 

@@ -11,7 +11,6 @@ from tdebug.protocol.views import Status
 from tdebug.render import reports
 from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
 
-GROUP_LIMIT = 4
 LABEL_LIMIT = 12
 Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
 
@@ -20,7 +19,7 @@ def header(debuggee: Debuggee, width: int, busy: str) -> Text:
     status = debuggee.status
     absent = "connection lost; trying again…" if debuggee.current.lost else "no answer yet…" * debuggee.current.slow
     left, right = (
-        [*_subject(status), (1, _ranks(debuggee))],
+        [*_subject(status), (0, _ranks(debuggee, width // 4))],
         [
             (0, Text(busy, SUSPECT)),
             _findings(status),
@@ -51,19 +50,23 @@ def _subject(status: Status) -> list[Part]:
     ]
 
 
-def _ranks(debuggee: Debuggee) -> Text:
+def _ranks(debuggee: Debuggee, room: int) -> Text:
     if len(debuggee.ranks) == 1:
         return Text()
-    groups = [*by_place(debuggee.ranks).items()]
-    # The one that is looked at comes first, then those that are marked, then the smallest.
-    by_interest = sorted(groups, key=lambda group: (debuggee.current not in group[1], not group[0].mark, len(group[1])))
-    line = Text("ranks", DIM)
-    for place, ranks in (group for group in groups if group in by_interest[:GROUP_LIMIT]):
-        numbers = ",".join(spans(rank.status.rank or 0 for rank in ranks))
-        label = numbers if len(numbers) <= LABEL_LIMIT else f"({len(ranks)} alike)"
+    labels = {}
+    groups = by_place(debuggee.ranks)
+    for place, ranks in groups.items():
+        numbers = ",".join(spans({rank.status.rank or 0 for rank in ranks}))
         colour = FAULT if place.mark.startswith("!") else SUSPECT if place.trouble else ""
-        line.append(" ").append(label + place.mark, ("reverse " if debuggee.current in ranks else "") + colour)
-    return line.append(f" +{len(groups) - GROUP_LIMIT} places" if groups[GROUP_LIMIT:] else "")
+        style = ("reverse " if debuggee.current in ranks else "") + colour
+        labels[place] = Text((numbers if len(numbers) <= LABEL_LIMIT else f"({len(ranks)} alike)") + place.mark, style)
+    # Where room is short, the group that is looked at stays, then those that are marked, then the smallest.
+    kept = sorted(groups, key=lambda place: (debuggee.current not in groups[place], not place.mark, len(groups[place])))
+    while kept[1:] and sum(len(labels[place]) + 1 for place in kept) > room:
+        kept.pop()
+    hidden = sum(len(ranks) for place, ranks in groups.items() if place not in kept)
+    line = Text(" ", DIM).join([Text("ranks"), *(labels[place] for place in groups if place in kept)])
+    return line.append(f" +{hidden}" if hidden else "")
 
 
 def _findings(status: Status) -> Part:
@@ -86,7 +89,7 @@ def _situation(status: Status) -> list[Part]:
         (1, heading.phase),
         (4, heading.step),
         (4, heading.reason),
-        (1, heading.rank),
+        (2, heading.rank),
         (1, heading.history),
         (8, Text("" if stop.call is None else f"call {stop.call}", DIM)),
     ]

@@ -151,7 +151,7 @@ def test_sixty_four_ranks_are_grouped_and_none_holds_up_the_rest(cluster, many):
     assert "tdebug: rank 0 slow" in done.stderr and "tdebug: rank 40 refused: it will not" in done.stderr
     many[0].awake.set()
     with Terminal("attach", *BOTH, size=(80, 24)) as terminal:
-        terminal.see("ranks 0-39,41-63 40 ").press("#").see("after blocks.1", "rank 40")
+        terminal.see("ranks 0-39,41-63 40 ", "after blocks.2").press("#").see("after blocks.1")
         cluster.cut(terminal, "b")
         terminal.see("ranks 0-31 32-63 lost", "connection lost").press("q").see("end it").press("e")
         assert terminal.ends() == 2 and b"could not end ranks 32-63" in terminal.received
@@ -193,3 +193,11 @@ def test_the_parts_of_a_job_are_joined_and_jobs_that_only_look_alike_are_not():
         "b3",
     ]
     assert registry.choose(spawned("a", 0, 1) + spawned("b", 0, 1), "b0") == spawned("b", 0, 1)
+
+
+def test_a_running_script_is_listed_with_its_ranks_as_soon_as_it_has_any():
+    server = Server(ProgramFolder.create(), Status(state="running"), lambda request: None)
+    server.group = "job"
+    server.publish(children=["rank"])
+    assert [entry.group for entry in registry.alive()] == ["job"]
+    server.close()

@@ -107,7 +107,7 @@ class Server:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._listener = folder.listen("agent")
-        self._announced: object = None
+        self._announced: ProgramEntry | None = None
         self.publish()
         for work in (self._accept, self._tick):
             threading.Thread(target=work, name="tdebug", daemon=True).start()
@@ -129,11 +129,12 @@ class Server:
     def publish(self, **changes: Any) -> None:
         with self._lock:
             status = self.status = replace(self.status, **changes)
-            if (status.state, status.rank) != self._announced:
-                self._announced = status.state, status.rank
-                entry = ProgramEntry(id=self.folder.id, pid=os.getpid(), target=status.target, state=status.state)
-                entry.meeting = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
-                self.folder.announce(replace(entry, kind=status.kind, rank=status.rank, group=self.group))
+            meeting = "" if status.rank is None else f"{os.environ.get('MASTER_PORT')}-{status.target}"
+            entry = ProgramEntry(id=self.folder.id, pid=os.getpid(), target=status.target, state=status.state)
+            entry = replace(entry, kind=status.kind, rank=status.rank, group=self.group, meeting=meeting)
+            if entry != self._announced:
+                self._announced = entry
+                self.folder.announce(entry)
             self.broadcast(wire.Update(status))
             while status.state not in ("paused", "refused") and not self._jobs.empty():
                 if job := self._jobs.get():
