@@ -114,6 +114,7 @@ class Run:
         self.opened: OpenedModel | None = None
         self.saved: tdb.Saved | None = None  # Set if no program is running, and this stands in for one.
         self.difference: Difference | None = None
+        self.of_ranks: list[Finding] = []  # What the ranks that the script started had found when they ended.
         self.revision = 0  # Goes up when a request changes what the panes show.
         self.stop_at(_RUNNING)
 

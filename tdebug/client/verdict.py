@@ -29,8 +29,7 @@ def _fault(process: Connection) -> Finding | None:
 
 
 def _is_second_hand(fault: Finding) -> bool:
-    received = fault.kind == "nonfinite-backward" and fault.severity != "error"
-    return received or bool(_LOST_PEER.search(fault.message))
+    return fault.is_received or bool(_LOST_PEER.search(fault.message))
 
 
 class Verdict:
@@ -97,7 +96,7 @@ class Verdict:
         findings.sort(key=lambda f: (0, f.step) if (f.kind, f.rank) in places else (1, _SEVERITIES.index(f.severity)))
         ranks = [part for process, part in parts.items() if process.status.rank is not None]
         lost = [check for part in ranks if not part.checked for check in part.skipped]
-        checked = [] if lost and not faults else list(dict.fromkeys(kind for part in ranks for kind in part.checked))
+        checked = [] if lost and not places else list(dict.fromkeys(kind for part in ranks for kind in part.checked))
         skipped: dict[str, SkippedCheck] = {}
         for check in [*([] if checked else lost), *(check for part in ranks if part.checked for check in part.skipped)]:
             if check.kind not in checked:

@@ -75,6 +75,11 @@ class Finding(Struct, kw_only=True):
     details: list[str] = []
     consequences: "list[Finding]" = []  # Quoted whole, or Python 3.10 would not resolve it.
 
+    @property
+    def is_received(self) -> bool:
+        """Whether it is a NaN or Inf that another rank made."""
+        return self.kind == "nonfinite-backward" and self.severity == "warning"
+
     def one_line(self) -> str:
         """For stderr, when there is no screen."""
         rank = "" if self.rank is None else f"rank {self.rank}, "

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from tdebug.protocol.views import Status
+from tdebug.protocol.views import Finding, Status
 
 VERSION = 1
 REQUEST_LIMIT = 1 << 20
@@ -26,6 +26,12 @@ class Join(Struct, tag=True):
 
     id: str
     rank: int
+
+
+class Leave(Struct, tag=True):
+    """From that rank at its end, as the script outlives it."""
+
+    findings: list[Finding]
 
 
 class Ask(Struct, tag=True):

@@ -8,7 +8,9 @@ from tdebug.diff import Difference
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import Comparison, Diagnosis, GradientFlow, GraphRows
+from tdebug.protocol.views import FINDING_KINDS, Comparison, Diagnosis, GradientFlow, GraphRows, SkippedCheck
+
+_OF_RANKS = "this process only started the ranks; run --check reports on them in full"
 
 
 @handles
@@ -23,7 +25,12 @@ def read_gradients(request: requests.ReadGradients, context: Context) -> Gradien
 
 @handles
 def read_findings(request: requests.ReadFindings, context: Context) -> Diagnosis:
-    return context.run.diagnosis()
+    own = context.run.diagnosis()
+    if not context.status.children or context.status.rank is not None:
+        return own
+    theirs = {(each.kind, each.file, each.line): each for each in reversed(context.run.of_ranks)}
+    skipped = [SkippedCheck(kind, _OF_RANKS) for kind in FINDING_KINDS if all(kind != key[0] for key in theirs)]
+    return Diagnosis([*own.findings, *reversed(theirs.values())], [], skipped)
 
 
 def _difference(context: Context) -> Difference:

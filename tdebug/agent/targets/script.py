@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -23,6 +24,7 @@ from tdebug.recording.log import Event
 from tdebug.tensors import internals
 from tdebug.training.postmortem import post_mortem
 
+CAUSE_SECONDS = 30  # A launcher ends every rank with the first, so the one that made a fault must end first.
 CANNOT_RESTART = "this program was not started by tdebug alone, so tdebug cannot start it again"
 
 
@@ -111,7 +113,7 @@ class ScriptTarget(Target):
         if stop.reason == "fault" and self._options.save_on_fault:
             self._save(stop, self._own_path(self._options.save_on_fault))
             if self._ending != "caught":  # Or else it has a status of its own.
-                self.program.end(1)
+                self._end(stop)
             return False
         failure = self.session.recording.failure
         if self._ending and stop.reason == "fault" and failure and self.session.run.exceptions.has_stopped_at(failure):
@@ -134,7 +136,12 @@ class ScriptTarget(Target):
             say("tdebug: nobody attached, so the run ends")
             if self._file:
                 self._file.complete()
-            self.program.end(int(stop.is_fault))
+            self._end(stop)
+
+    def _end(self, stop: StopPoint) -> NoReturn:
+        if stop.finding and stop.finding.is_received:
+            time.sleep(CAUSE_SECONDS)
+        self.program.end(int(stop.is_fault))
 
     def _own_path(self, name: str) -> Path:
         rank = self.session.server.status.rank
@@ -150,6 +157,8 @@ class ScriptTarget(Target):
         print(f"tdebug: {where}\ntdebug: {outcome}", file=sys.stderr)
 
     def restart_method(self) -> RestartMethod:
+        if self.program.launch.group:
+            raise Refusal("only the script can start its ranks again: quit, and run it again")
         if self.session.server.status.rank is not None or not self._options.argv:
             raise Refusal(CANNOT_RESTART)
         return RestartMethod.NEW_PROCESS if self.session.run.present.reason == "exit" else super().restart_method()

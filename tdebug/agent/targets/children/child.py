@@ -4,8 +4,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from tdebug.agent.process import python
 from tdebug.agent.process.program import Program
@@ -17,6 +20,7 @@ from tdebug.protocol.launch import PACKAGE_ROOT, Launch
 if TYPE_CHECKING:
     from tdebug.agent.targets.script import ScriptTarget
 
+Reply = TypeVar("Reply")
 JOIN_SECONDS = 20
 
 
@@ -75,7 +79,7 @@ class Child:
 
         try:
             folder = ProgramFolder.create(self._parent.path.parent)
-            launch = self._ask_parent(wire.Join(folder.id, rank))
+            launch = self._ask_parent(wire.Join(folder.id, rank), Launch)
         except OSError as error:
             print(f"tdebug: rank {rank} is not watched: cannot reach the script's process: {error}", file=sys.stderr)
             return
@@ -87,15 +91,15 @@ class Child:
         while launch.client_expected and not program.server.has_clients and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _ask_parent(self, join: wire.Join) -> Launch:
+    def _ask_parent(self, message: wire.Join | wire.Leave, kind: type[Reply]) -> Reply:
         with self._parent.connect("children") as connection:
             connection.settimeout(JOIN_SECONDS)
-            channel = wire.Channel(connection, Launch, wire.REQUEST_LIMIT)
-            channel.send(join)
-            launch: Launch | None = channel.receive()
-        if launch is None:
+            channel = wire.Channel(connection, kind, wire.REPLY_LIMIT)
+            channel.send(message)
+            reply: Reply | None = channel.receive()
+        if reply is None:
             raise ConnectionError("it did not answer")
-        return launch
+        return reply
 
     def _ended(self, status: int, error: BaseException | None) -> None:
         if (target := self._target) and os.getpid() == self._pid:
@@ -106,5 +110,15 @@ class Child:
                 target.failed(error)
             else:
                 target.returned(exit)
+            self._leave_findings(target)
             target.exited(status)
             target.program.finish(status)
+
+    def _leave_findings(self, target: "ScriptTarget") -> None:
+        """`--check` asks each rank for its own."""
+        run, rank = target.session.run, target.program.server.status.rank
+        if not run.first_batch:
+            failure = [stop.finding] if (stop := target.program.server.status.stop) and stop.finding else []
+            findings = [replace(each, rank=rank, call=None) for each in [*failure, *run.findings.all()]]
+            with suppress(OSError):  # The script has ended first.
+                self._ask_parent(wire.Leave(findings), wire.Leave)

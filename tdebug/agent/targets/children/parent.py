@@ -46,10 +46,12 @@ class Parent:
                 return
             with connection:
                 connection.settimeout(JOIN_SECONDS)
-                channel = wire.Channel(connection, wire.Join, wire.REQUEST_LIMIT)
-                if wire.same_user(connection) and (join := channel.receive()):
+                channel = wire.Channel(connection, wire.Join | wire.Leave, wire.REPLY_LIMIT)
+                if wire.same_user(connection) and (message := channel.receive()):
                     with self._lock:
-                        channel.send(self._admit(join))
+                        if isinstance(message, wire.Leave):
+                            self._session.run.of_ranks += message.findings
+                        channel.send(self._admit(message) if isinstance(message, wire.Join) else message)
 
     def _admit(self, join: wire.Join) -> Launch:
         session, server, controller = self._session, self._server, self._session.controller
