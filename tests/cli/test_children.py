@@ -58,6 +58,10 @@ RANKS = """
                 for each in started:
                     getattr(each, act)()
         else:
+            if "late" in sys.argv:  # As on a busy machine, a rank listens only after the front end has heard of it.
+                from tdebug.protocol.folders import ProgramFolder
+                listen = ProgramFolder.listen
+                ProgramFolder.listen = lambda *given: __import__("time").sleep(1) or listen(*given)
             if fault == "pause":
                 __import__("tdebug").breakpoint()
             multiprocessing.start_processes(train, (store, fault), 2, start_method=how)
@@ -155,7 +159,7 @@ def test_check_says_once_what_every_rank_found():
 
 
 def test_check_ends_healthy_ranks_early_and_does_not_pass_one_that_vanishes():
-    done, report = check("--steps", 3, "ranks.py", "fork", "nan")
+    done, report = check("--steps", 3, "ranks.py", "fork", "nan", "late")
     assert (done.returncode, report["findings"]) == (0, []) and "no-gradient" in report["checked"], done
     done, report = check("ranks.py", "fork", "exit")
     assert (done.returncode, report["checked"]) == (1, []) and "has gone" in report["skipped"][0]["reason"], done

@@ -14,7 +14,7 @@ from tdebug.agent.process import python
 from tdebug.agent.process.program import Program
 from tdebug.agent.targets.children import starting
 from tdebug.protocol import wire
-from tdebug.protocol.folders import ProgramFolder
+from tdebug.protocol.folders import ProgramEntry, ProgramFolder
 from tdebug.protocol.launch import PACKAGE_ROOT, Launch
 
 if TYPE_CHECKING:
@@ -79,6 +79,9 @@ class Child:
 
         try:
             folder = ProgramFolder.create(self._parent.path.parent)
+            # The front end hears of this rank before it listens, and waits only for one that is known to be alive.
+            entry = ProgramEntry(id=folder.id, pid=self._pid, target=sys.argv[0], state="loading", kind="run")
+            folder.announce(replace(entry, rank=rank, group=self._parent.id))
             launch = self._ask_parent(wire.Join(folder.id, rank), Launch)
         except OSError as error:
             print(f"tdebug: rank {rank} is not watched: cannot reach the script's process: {error}", file=sys.stderr)
