@@ -60,11 +60,14 @@ def job(tmp_path):
 
 
 def test_an_unattended_job_fails_and_says_where_each_rank_was(job):
-    for rank in job(SKIPS, ["--no-pause"], "0"):
+    for number, rank in enumerate(job(SKIPS, ["--no-pause"], "0")):
         said = rank.communicate(timeout=200)[1]
+        assert re.search(rf"rank {number}, step {3 + number}, \S*{job.line(['barrier', 'backward'][number])}\)", said)
         assert rank.returncode == 1 and "error: hang" in said and "timeout of 4 s" in said, said
         assert f"rank 0 waits in barrier at {job.line('barrier')} (step 3)" in said
-        assert re.search(rf"rank 1 (waits in all_reduce|is) at {job.line('backward')} \(step 4\)", said)
+        assert re.search(
+            rf"rank 1 (waits in all_reduce|waits in a collective|is) at {job.line('backward')} \(step 4\)", said
+        )
 
 
 def test_a_pause_does_not_count_and_a_hang_is_a_stop(job):
@@ -96,7 +99,8 @@ SENDS = """
 
 
 def test_many_short_waits_are_no_hang_but_a_lost_message_is(job):
-    first = job(SENDS, ["--no-pause"])[0]
+    first, second = job(SENDS, ["--no-pause"])
+    assert "error: hang" in second.communicate(timeout=200)[1] and second.returncode == 1
     before, _, after = first.communicate(timeout=200)[1].partition("all received")
     assert "hang" not in before and f"rank 0 waits in recv at {job.line('recv')}" in after and first.returncode == 1
 

@@ -34,9 +34,11 @@ class HangStop:
         if (attended or options.save_on_fault) and engine.lock.acquire(timeout=LOCK_SECONDS):
             try:
                 with devices.blocked("is held up by a collective"):
-                    engine.pause(StopPoint("fault", None, finding=finding, frame=user_frame(main_frame())))
+                    engine.pause(
+                        StopPoint("fault", engine.last_event(), finding=finding, frame=user_frame(main_frame()))
+                    )
             finally:
                 engine.lock.release()
         elif not session.server.has_clients:
-            self._watch.fail_together(finding)
+            self._watch.fail_together()
             session.program.end(1)

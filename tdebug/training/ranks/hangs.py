@@ -38,6 +38,7 @@ class HangWatch:
         self._said_paused = False
         self._said_place: Place | None = None
         self._progress: tuple[object, float] = None, 0.0  # The latest, and its time.
+        self._timeout = 0.0  # The one that has passed.
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tdebug-hangs", daemon=True)
         c10d.follow_groups(self._start)
@@ -56,6 +57,8 @@ class HangWatch:
         while not self._stopped.wait(POLL_SECONDS):
             if shortest := min(c10d.script_timeouts().values(), default=0):
                 self._say_where(shortest)
+                if self._said_place and not self._said_paused and (timeout := STORE.read("failed", float)):
+                    return self._report(self._said_place, timeout)
                 self._look(shortest)
 
     def _say_where(self, shortest: float) -> None:
@@ -85,17 +88,13 @@ class HangWatch:
         before, self._timers = self._timers, {}
         for mark in waits.marks():
             self._timers[mark] = before.get(mark) or _Timer(shortest + GRACE_SECONDS)
-        lasting = {mark: timer for mark, timer in self._timers.items() if mark in before}
-        if not lasting or self._said_paused:
+        lasting = {mark: timer for mark, timer in self._timers.items() if mark in before and timer.due < math.inf}
+        if not lasting or self._said_paused or STORE.count("paused"):
             return
-        nearly_due = any(timer.due < math.inf and timer.waited > shortest / 2 for timer in lasting.values())
-        if nearly_due and (found := STORE.read("failed", Finding)):
-            self._report(found)
-        elif not STORE.count("paused"):
-            for mark, timer in lasting.items():
-                timer.waited += POLL_SECONDS
-                if timer.waited >= timer.due and self._judge(mark, timer):
-                    return
+        for mark, timer in lasting.items():
+            timer.waited += POLL_SECONDS
+            if timer.due <= timer.waited and self._judge(mark, timer):
+                return
 
     def _judge(self, mark: Hashable, timer: _Timer) -> bool:
         found = waits.waits()
@@ -103,21 +102,25 @@ class HangWatch:
         timer.due = min((wait.timeout for wait in own), default=math.inf) + GRACE_SECONDS
         if timer.waited < timer.due:
             return False
-        wait, rank, count = found[0], c10d.rank() or 0, c10d.collective_count()
-        places = {other: STORE.read(f"place/{other}", Place) for other in range(devices.rank_count())}
-        if not (wait.certain or any(place and place.count < count for place in places.values())):
+        wait, count = found[0], c10d.collective_count()
+        if not (wait.certain or any(place and place.count < count for place in _places().values())):
             timer.due = math.inf
             return False
         line = Line(wait.collective.file, wait.collective.line)
-        places[rank] = Place(wait.collective.name, line, self._state()[1], count)
-        self._report(hang.judge(rank, places, timer.due - GRACE_SECONDS))
+        self._report(Place(wait.collective.name, line, self._state()[1], count), timer.due - GRACE_SECONDS)
         return True
 
-    def _report(self, finding: Finding) -> None:
-        self._timers = {}
-        self._on_hang(finding)
+    def _report(self, place: Place, timeout: float) -> None:
+        rank = c10d.rank() or 0
+        self._timers, self._timeout = {}, timeout
+        self._on_hang(hang.judge(rank, _places() | {rank: place}, timeout))
 
-    def fail_together(self, finding: Finding) -> None:
-        """Before this rank ends, so that those that wait with it report the hang, and not a lost connection."""
-        STORE.post("failed", finding)
+    def fail_together(self) -> None:
+        """Before this rank ends, so that the others that stand still report the hang, and not a lost connection."""
+        self._stopped.set()
+        STORE.post("failed", self._timeout)
         time.sleep(GRACE_SECONDS)
+
+
+def _places() -> dict[int, Place | None]:
+    return {rank: STORE.read(f"place/{rank}", Place) for rank in range(devices.rank_count())}

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,9 +40,12 @@ class Store:
         return f"tdebug/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{c10d.default_groups_made()}/{key}"
 
     def _call(self, method: str, *args: Any) -> Any:
-        with self._lock, suppress(RuntimeError):
-            return getattr(store, method)(*args) if (store := self._open()) is not None else None
-        return None
+        with self._lock:
+            try:
+                return getattr(store, method)(*args) if (store := self._open()) is not None else None
+            except RuntimeError:
+                self._client = self._client[0], None  # Torch would print a warning at every attempt.
+                return None
 
     def _open(self) -> Any:
         """Holding the script's store would keep its server or file. And it is locked while the script waits on it."""
