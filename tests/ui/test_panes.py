@@ -7,6 +7,7 @@ from torch import nn
 from tdebug.protocol import requests, wire
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Comparison, Diagnosis, Finding, Pair, RunComparison, SkippedCheck
+from tests.support import eventually
 from tests.ui import sample
 
 TO_THE_END = ["c", "c"]
@@ -107,7 +108,16 @@ def test_diff_of_two_runs(screen, golden, monkeypatch):
     golden("diff-runs", screen.press("z").press("d", "down", "enter").box("detail"))
 
 
-def test_output(screen, golden):
+def test_output_that_goes_elsewhere_is_said_to(tiny, screen):
+    tiny.session.server.publish(output="job.out")
+    eventually(lambda: screen.debuggee.status.output == "job.out")
+    shown = screen.press("6").box("detail")
+    assert "is not shown here. It goes to job.out" in shown and "printed nothing" not in shown
+
+
+def test_output(tiny, screen, golden):
+    tiny.session.server.publish(output="")  # As when tdebug starts the program. This one prints to pytest.
+    eventually(lambda: not screen.debuggee.status.output)
     screen.debuggee.on_output(wire.Output(b"epoch 1\n 10%\r100%\n\x1b[31m[bold]red[/bold]\x1b[0m\n"))
     assert "6 Output*" in screen.press("l").box("detail")
     golden("output", screen.press("6").box("detail"))
