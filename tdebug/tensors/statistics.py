@@ -17,7 +17,8 @@ from tdebug.tensors import devices, internals
 from tdebug.tensors.layout import as_real, chunks, dense_parts, in_memory_order, is_ordinary, views
 
 DEVICE_CHUNK = 1 << 20
-QUICK_CHUNK = 1 << 17  # Fits a core's cache, and is short enough for float32 sums to keep six digits.
+QUICK_CHUNK = 1 << 20  # Stays in the processor's cache between passes. Shorter ones spend their time on calls.
+DOT_CHUNK = 1 << 17  # Short enough for a float32 dot product to keep six digits.
 _KIND_OF = attrgetter("device", "dtype", "layout", "is_nested")
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _threads = threading.local()
@@ -119,7 +120,7 @@ def quick_summary(tensor: Tensor, note: str = "") -> Stats:
     tensor = in_memory_order(tensor)
     if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()) or tensor.is_neg():
         return summarize(tensor, note)
-    return _merged(map(_quick_part, views(tensor.view(-1), QUICK_CHUNK)), note)
+    return _merged((part for piece in views(tensor.view(-1), QUICK_CHUNK) for part in _quick_parts(piece)), note)
 
 
 def summarize_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[Stats | None]:
@@ -250,17 +251,17 @@ def _host_part(piece: Tensor) -> _Part:
     return _Part(values.numel(), low, high, mean * unit, math.sqrt(squares) * unit, zeros, nan, inf)
 
 
-def _quick_part(piece: Tensor) -> _Part:
-    low, high = float(piece.amin()), float(piece.amax())
+def _quick_parts(piece: Tensor) -> Iterable[_Part]:
+    low, high = map(float, torch.aminmax(piece))
     if low == high and math.isfinite(low):
-        return _Part(piece.numel(), low, high, low, 0.0, 0 if low else piece.numel())
+        return [_Part(piece.numel(), low, high, low, 0.0, 0 if low else piece.numel())]
     if 1e-15 < max(-low, high) < 1e15:  # Otherwise the squares would not fit float32.
-        total, squares = float(piece.sum()), float(torch.dot(piece, piece))
+        total, squares = float(piece.sum()), sum(float(torch.dot(run, run)) for run in views(piece, DOT_CHUNK))
         mean = total / piece.numel()
         if total * mean < squares / 2:
             zeros = _zeros(piece) if low <= 0 <= high else 0
-            return _Part(piece.numel(), low, high, mean, math.sqrt(squares - total * mean), zeros)
-    return _host_part(piece)
+            return [_Part(piece.numel(), low, high, mean, math.sqrt(squares - total * mean), zeros)]
+    return map(_host_part, chunks(piece))
 
 
 def _zeros(values: Tensor) -> int:

@@ -87,6 +87,13 @@ def test_figures(dtype, view, device):
     assert len(window.window(tensor, [1, 1, 1], 2, 0, 3, 2).cells) == 3
 
 
+@pytest.mark.parametrize("make", [torch.relu, lambda x: x * 1e-4 + 5e-5, lambda x: x + 100, torch.log])
+def test_quick_figures_keep_their_digits_at_the_real_chunk_sizes(monkeypatch, make):
+    monkeypatch.undo()
+    tensor = make(torch.randn(2 * statistics.QUICK_CHUNK + 12345, generator=torch.Generator().manual_seed(0)))
+    assert_figures(statistics.quick_summary(tensor), as_numpy(tensor), 5e-6)
+
+
 def test_nan_and_inf_are_counted_apart(device):
     tensor = sample("float32")
     tensor[1, 2, 3], tensor[4, 0, :5], tensor[2] = torch.nan, -torch.inf, torch.inf
