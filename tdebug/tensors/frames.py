@@ -1,9 +1,7 @@
 """Whose code a file or frame is: the user's, an installed library's, torch's or tdebug's."""
 
 import os
-import sys
 import sysconfig
-import threading
 from functools import cache
 from types import CodeType, FrameType
 
@@ -77,8 +75,3 @@ def user_frame(frame: FrameType | None, boundary: FrameType | None = None) -> Fr
             continue
         frame = frame.f_back
     return None
-
-
-def main_frame() -> FrameType | None:
-    """Where the main thread is, for another thread."""
-    return sys._current_frames().get(threading.main_thread().ident or 0)

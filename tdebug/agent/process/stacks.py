@@ -5,7 +5,6 @@ import linecache
 import os
 import re
 import signal
-import sys
 import sysconfig
 import tempfile
 import threading
@@ -15,6 +14,7 @@ from functools import cache
 from types import CodeType, FrameType
 
 from tdebug.protocol.stacks import StackFrame, ThreadStack
+from tdebug.tensors.threads import current_frames
 
 CHILD_LIMIT = 32
 CHILD_SECONDS = 1.0  # For all of them together.
@@ -35,7 +35,7 @@ def _thread_stacks(cut_at: CodeType | None) -> list[ThreadStack]:
     """The main thread first. What runs inside a frame of `cut_at` is left out."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = []
-    for ident, innermost in sorted(sys._current_frames().items(), key=lambda pair: names.get(pair[0]) != "MainThread"):
+    for ident, innermost in sorted(current_frames().items(), key=lambda pair: names.get(pair[0]) != "MainThread"):
         frames: list[StackFrame] = []
         frame: FrameType | None = innermost
         while frame is not None:

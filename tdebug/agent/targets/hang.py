@@ -6,7 +6,8 @@ from tdebug.agent.session import Session
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.views import Finding
 from tdebug.tensors import devices
-from tdebug.tensors.frames import main_frame, user_frame
+from tdebug.tensors.frames import user_frame
+from tdebug.tensors.threads import main_frame
 from tdebug.training.ranks.hangs import HangWatch
 
 LOCK_SECONDS = 2

@@ -12,7 +12,7 @@ from tdebug.diagnosis.rules.ranks import hang
 from tdebug.diagnosis.rules.ranks.hang import Place
 from tdebug.protocol.views import Finding
 from tdebug.tensors import c10d, devices
-from tdebug.tensors.frames import main_frame
+from tdebug.tensors.threads import main_frame
 from tdebug.training.ranks import waits
 from tdebug.training.ranks.store import STORE
 

@@ -4,7 +4,6 @@ Torch's flight recorder knows those that have been begun. A thread's stack shows
 making of a group.
 """
 
-import sys
 import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from types import FrameType
 
 from tdebug.protocol.stacks import Collective
 from tdebug.tensors import c10d
-from tdebug.tensors.frames import is_model_file, is_user_file, main_frame
+from tdebug.tensors.frames import is_model_file, is_user_file
+from tdebug.tensors.threads import current_frames, main_frame
 
 Lines = list[tuple[str, int]]  # A stack's, the innermost first.
 
@@ -52,7 +52,7 @@ def current() -> Collective | None:
 def _standing(recorded: bool) -> Iterator[tuple[Hashable, Lines, list[FrameType]]]:
     """A mark holds no frame, and so no tensor."""
     count = c10d.collective_count()
-    for ident, frame in sys._current_frames().items():
+    for ident, frame in current_frames().items():
         calls = c10d.calls_under_way(frame)
         if calls or (not recorded and ident == threading.main_thread().ident):
             yield (ident, count, frame.f_lasti, *(lines := lines_of(frame))), lines, calls
