@@ -106,8 +106,9 @@ def test_prints_interrupts_and_a_segfault(tmp_path):
         assert b"owned" not in terminal.received and b"]\x1b[31m" not in terminal.received
         terminal.press(":", "while True: pass", "enter").see("working").press("ctrl+c").see("KeyboardInterrupt")
         (tmp_path / "go").touch()
-        terminal.leave_prompt().press("c").see("SIGSEGV", "noisy.py:24", "Noisy")
-        terminal.press("r").see("paused before").press("c").see("SIGSEGV")
+        killed = "tdebug  the program was killed by SIGSEGV"  # In the header. A pane can say so before it does.
+        terminal.leave_prompt().press("c").see(killed, "noisy.py:24", "Noisy")
+        terminal.press("r").see("paused before Sequential").press("c").see(killed)
         assert terminal.press("q").ends() == 128 + signal.SIGSEGV and terminal.restored
 
 
