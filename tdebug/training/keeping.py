@@ -214,8 +214,7 @@ class StepKeeper(Observer):
         if rest <= min(max(2 * sum(sizes[key] for key in copied) + kept.state.nbytes, SMALL_BYTES), room - needed):
             copied, needed = set(sizes), needed + rest
         self._make_room(needed)
-        for key, (slot, tensor) in slots.items():
-            kept.state.add(slot, tensor, key in copied)
+        kept.state.add(slots, copied)
         for optimizer, size in zip(optimizers, states):
             kept.state.add_optimizer(optimizer, size or 0)
 

@@ -189,8 +189,8 @@ class Recovery(Observer):
             order.unrestored = True
         elif id(optimizer) not in self._before:
             state = self._before[id(optimizer)] = TrainingState()
-            for slot, tensor in slots_of([], [optimizer]).values():
-                state.add(slot, tensor, copied=True)
+            slots = slots_of([], [optimizer])
+            state.add(slots, copied=slots.keys())
             state.add_optimizer(optimizer, 0)
 
     def optimizer_ended(self, optimizer: Optimizer) -> Iterable[Finding]:

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from tdebug.protocol.options import Refusal
 from tdebug.recording.store import OVERHEAD
 from tdebug.tensors import devices, internals
 from tdebug.tensors.layout import is_ordinary
+
+GATHERED_BYTES = 1 << 20  # Of small tensors that share a transfer. Gathering them takes that much of the device.
 
 
 class HostTensor(Struct, gc=False, eq=False):
@@ -40,6 +43,38 @@ class HostTensor(Struct, gc=False, eq=False):
     def fresh(self) -> Tensor:
         """Another copy, on its own device."""
         return self.read().to(self.device, copy=True)
+
+
+def host_copy(item: Any) -> Any:
+    """Some state, with a HostTensor for each tensor. Small ones share a transfer, which costs more than their bytes."""
+    tensors: list[Tensor] = []
+    mapped(item, tensors.append)
+    copies: dict[int, HostTensor] = {}
+    for group in _small_groups(tensors):
+        with suppress(torch.OutOfMemoryError):  # Then they go one by one, which needs no room.
+            whole, start = HostTensor.of(internals.end_to_end([each.detach() for each in group])), 0
+            for each in group:
+                part = whole.tensor.as_strided(each.shape, each.stride(), start)
+                copies[id(each)] = HostTensor(part, whole.device, whole.transfer)
+                start += each.numel()
+    return mapped(item, lambda tensor: copies.get(id(tensor)) or HostTensor.of(tensor))
+
+
+def _small_groups(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Dense floats of one device and dtype, up to `GATHERED_BYTES` at a time."""
+    alike: dict[object, list[Tensor]] = {}
+    for each in tensors:
+        dense = not each.is_cpu and is_ordinary(each) and each.is_contiguous()
+        if dense and each.is_floating_point() and each.itemsize > 1 and 0 < each.nbytes <= GATHERED_BYTES:
+            alike.setdefault((each.device, each.dtype), []).append(each)
+    for members in alike.values():
+        first = nbytes = 0
+        for place, each in enumerate(members):
+            if nbytes + each.nbytes > GATHERED_BYTES:
+                yield members[first:place]
+                first, nbytes = place, 0
+            nbytes += each.nbytes
+        yield members[first:]
 
 
 def host_bytes(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ It refers to modules and optimizers only weakly, and finds each tensor through t
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tdebug.engine.capture.host_tensor import HostTensor, host_bytes, mapped
+from tdebug.engine.capture.host_tensor import HostTensor, host_bytes, host_copy, mapped
 from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.protocol.options import Refusal
 from tdebug.tensors import internals
@@ -79,15 +79,12 @@ class OptimizerState:
         self.optimizer = weakref.ref(optimizer)
         places = {id(parameter): place for place, parameter in enumerate(parameters_of(optimizer))}
         self._ids = list(places)
-        self._groups = [
-            mapped({key: part for key, part in group.items() if key not in _SCHEDULED}, HostTensor.of)
-            for group in optimizer.param_groups
-        ]
-        self._state = {
-            places[id(key)]: mapped(dict(held), HostTensor.of)
-            for key, held in optimizer.state.items()
-            if id(key) in places
-        }
+        self._groups = host_copy(
+            [{key: part for key, part in group.items() if key not in _SCHEDULED} for group in optimizer.param_groups]
+        )
+        self._state = host_copy(
+            {places[id(key)]: dict(held) for key, held in optimizer.state.items() if id(key) in places}
+        )
         self._counters = {name: part for name, part in vars(optimizer).items() if type(part) in (int, float)}
 
     @staticmethod
@@ -139,10 +136,11 @@ class TrainingState:
         self.lacks = ""  # What keeps it from being put back exactly.
         self.nbytes = 0
 
-    def add(self, slot: Slot, tensor: Tensor, copied: bool) -> None:
-        copy = HostTensor.of(tensor) if copied else None
-        self.weights[id(tensor)] = Weight(slot, copy, internals.version(tensor), tensor.requires_grad)
-        self.nbytes += host_bytes(tensor) if copied else 0
+    def add(self, slots: dict[int, tuple[Slot, Tensor]], copied: Container[int]) -> None:
+        copies = host_copy({key: tensor for key, (_, tensor) in slots.items() if key in copied})
+        for key, (slot, tensor) in slots.items():
+            self.weights[key] = Weight(slot, copies.get(key), internals.version(tensor), tensor.requires_grad)
+            self.nbytes += host_bytes(tensor) if key in copied else 0
 
     def add_optimizer(self, optimizer: Optimizer, nbytes: int) -> None:
         self.optimizers.append(OptimizerState(optimizer))
