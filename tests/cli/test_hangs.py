@@ -142,6 +142,9 @@ DRIFTS = """
             yield optimizer
             distributed.barrier()
 
+    if rank == 0:  # Its parameters then go by longer names than the other rank's.
+        (second_model := network())(torch.randn(8, 4))
+
     for each in updates(DistributedDataParallel(network()), backward, 75): each.step()  # clipped
     for each in updates(DistributedDataParallel(network()), lambda ddp: backward(ddp.module)): each.step()  # bypassed
     for each in updates(network(rank), averaged): each.step()  # seeded

@@ -187,14 +187,14 @@ class LoopContext(Observer):
         if (accesses := self.accesses.stop()) is not None:
             self.accessed = [*(self.accessed or ()), *accesses]
 
-    def describe(self, parameters: Sequence[Tensor]) -> Parameters:
-        """It is slow, so call it only for a finding."""
+    def describe(self, parameters: Sequence[Tensor], with_model: bool = True) -> Parameters:
+        """It is slow, so call it only for a finding. `with_model` names the model too, while several are alive."""
         trees = sorted((tree for tree in self.engine.modules.trees() if tree.parameters), key=lambda t: len(t.infos))
         known = {id(each): (tree, name) for tree in trees for name, each in named_weights(tree)}
         names = [f"a tensor of shape {list(each.shape)}" for each in parameters]
         found = {place: known[id(each)] for place, each in enumerate(parameters) if id(each) in known}
         for place, (tree, name) in found.items():
-            names[place] = name if len(trees) == 1 else f"{tree.name}/{name}"
+            names[place] = f"{tree.name}/{name}" if with_model and len(trees) > 1 else name
         return Parameters(names, _common_module([*found.values()]), sum(each.numel() for each in parameters))
 
     def attempt(self, work: Callable[[], object]) -> None:

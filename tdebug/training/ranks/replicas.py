@@ -98,7 +98,8 @@ class ReplicaWatch(Observer):
                 leader = min(torch.distributed.get_process_group_ranks(candidate.process_group))
                 break
         # Ranks whose optimizers hold other parameters, as with ZeRO, have other keys and are never compared.
-        names = self._context.describe(parameters).names if parameters else []
+        # Which other models are alive differs between ranks, so it must not show in the key.
+        names = self._context.describe(parameters, with_model=False).names if parameters else []
         self._count += 1
         key = zlib.crc32(repr((self._count, names, [list(each.shape) for each in parameters])).encode())
         return _Replica(f"replica/{leader}/{key}", leader, wrapper, list(map(weakref.ref, parameters)))
