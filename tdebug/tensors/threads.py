@@ -5,6 +5,7 @@ import sys
 import threading
 from operator import methodcaller
 from types import FrameType
+from typing import cast
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -17,8 +18,8 @@ def current_frames() -> dict[int, FrameType]:
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
         return read()
     # No bytecode runs between the three calls, so no other thread or forked child finds the collector off.
-    _, frames, _ = map(methodcaller("__call__"), (gc.disable, read, gc.enable))
-    return dict(frames)
+    # The result includes this frame. In a variable it would be a cycle, and keep every thread's tensors alive.
+    return cast(dict[int, FrameType], list(map(methodcaller("__call__"), (gc.disable, read, gc.enable)))[1])
 
 
 def main_frame() -> FrameType | None:

@@ -1,7 +1,13 @@
+import gc
 import subprocess
 import sys
+import threading
+import weakref
 
 import pytest
+import torch
+
+from tdebug.tensors.threads import main_frame
 
 # Freeing a `threading.local` takes the lock that is held while the frames are read.
 READS_AMID_GARBAGE = """
@@ -25,3 +31,19 @@ for threshold in range(1, 30):
 @pytest.mark.parametrize("collecting", [True, False])
 def test_reading_frames_cannot_hang_the_process_and_leaves_the_collector_as_it_was(collecting):
     assert subprocess.run([sys.executable, "-c", READS_AMID_GARBAGE, str(collecting)], timeout=60).returncode == 0
+
+
+def test_reading_frames_keeps_no_tensor_alive():
+    def step():
+        gradient = torch.ones(3)
+        reader = threading.Thread(target=main_frame)
+        reader.start()
+        reader.join()
+        return weakref.ref(gradient)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # The collector counts as on, but does not run.
+    try:
+        assert step()() is None
+    finally:
+        gc.set_threshold(*thresholds)
