@@ -142,8 +142,9 @@ DRIFTS = """
             yield optimizer
             distributed.barrier()
 
-    if rank == 0:  # Its parameters then go by longer names than the other rank's.
-        (second_model := network())(torch.randn(8, 4))
+    if rank == 0:  # Its parameters then go by longer names than the other rank's, and it has one optimizer more.
+        backward(probe := nn.Linear(4, 1))
+        torch.optim.SGD(probe.parameters(), 0.1).step()
 
     for each in updates(DistributedDataParallel(network()), backward, 75): each.step()  # clipped
     for each in updates(DistributedDataParallel(network()), lambda ddp: backward(ddp.module)): each.step()  # bypassed

@@ -6,7 +6,7 @@ others read them when they come, so no rank waits for another.
 
 import weakref
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -72,7 +72,7 @@ class ReplicaWatch(Observer):
         self._context, self._recovery = context, recovery
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._replicas: weakref.WeakKeyDictionary[Optimizer, _Replica] = weakref.WeakKeyDictionary()
-        self._count = 0
+        self._alike = Counter[int]()  # How many optimizers have had each signature.
 
     def model_replicated(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.add(wrapper)
@@ -98,11 +98,12 @@ class ReplicaWatch(Observer):
                 leader = min(torch.distributed.get_process_group_ranks(candidate.process_group))
                 break
         # Ranks whose optimizers hold other parameters, as with ZeRO, have other keys and are never compared.
-        # Which other models are alive differs between ranks, so it must not show in the key.
+        # Which other models and optimizers exist differs between ranks, so it must not show in the key.
         names = self._context.describe(parameters, with_model=False).names if parameters else []
-        self._count += 1
-        key = zlib.crc32(repr((self._count, names, [list(each.shape) for each in parameters])).encode())
-        return _Replica(f"replica/{leader}/{key}", leader, wrapper, list(map(weakref.ref, parameters)))
+        signature = zlib.crc32(repr((wrapper is None, names, [list(each.shape) for each in parameters])).encode())
+        self._alike[signature] += 1
+        key = f"replica/{leader}/{signature}/{self._alike[signature]}"
+        return _Replica(key, leader, wrapper, list(map(weakref.ref, parameters)))
 
     def _take_sample(self, replica: _Replica) -> None:
         parameters = [each for reference in replica.parameters if (each := reference()) is not None]
