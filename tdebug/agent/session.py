@@ -1,6 +1,7 @@
 """One debug session: it starts runs, publishes their stops, and serves requests while the program is paused."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Hashable
 from contextlib import nullcontext
@@ -59,6 +60,7 @@ class Session(Host):
         self._views: weakref.WeakKeyDictionary[Client, ClientView] = weakref.WeakKeyDictionary()
         self._latest = ""  # The title of the latest module call.
         self._internal_errors: set[str] = set()
+        self._serving = threading.RLock()  # Held for each request, which may put a past step in the present's place.
         self.server.answer_urgent_with(self._answer_urgent)
         self.server.on_tick.append(self._publish_progress)
         self.server.publish(notes=self.notes, breakpoints=self.controller.breakpoints)
@@ -188,12 +190,13 @@ class Session(Host):
             if (seconds := wait.seconds_left()) == 0:
                 return self._give_up()
             job = self.server.next_job(seconds)
-            outcome = self._do(job) if job else None
+            with self._serving:
+                outcome = self._do(job) if job else None
+                if isinstance(outcome, ShowStop):
+                    self._show(outcome.stop)
             if isinstance(outcome, ResumeRun):
                 return
-            if isinstance(outcome, ShowStop):
-                self._show(outcome.stop)
-            elif isinstance(outcome, RestartRun):
+            if isinstance(outcome, RestartRun):
                 self._restart(outcome.method)
 
     def _give_up(self) -> None:
@@ -249,7 +252,9 @@ class Session(Host):
     def _answer_urgent(self, request: Request[Any]) -> Any:
         """On the client's thread, perhaps while the program runs."""
         if isinstance(request, requests.Conclude):
-            return self.target.conclude()
+            self.scope.interruption.request()
+            with self._serving:
+                return self.target.conclude()
         if isinstance(request, requests.Quit):
             return self.leave() if self.run.present.reason == "exit" else self.target.quit()
         if isinstance(request, requests.ReadStacks):

@@ -250,8 +250,9 @@ class Debuggee:
     def end(self) -> None:
         """End the program. A script that has already ended exits by itself, so it keeps its status and output."""
         ended = [rank for rank in self.ranks if rank.ended]
+        saving = [each for each in self.processes if each.status.saves]
         try:
-            futures.wait([each.send(requests.Conclude()) for each in self.processes if self.children], SAVE_SECONDS)
+            futures.wait([each.send(requests.Conclude()) for each in saving], SAVE_SECONDS)
         finally:  # Ctrl-C or a signal ends the wait, and must not leave the job running.
             for rank in self.processes:
                 if not rank.exited and (rank in ended or not rank.tell_supervisor(wire.Terminate())):

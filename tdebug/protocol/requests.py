@@ -74,7 +74,7 @@ class Interrupt(Request[None]):
 
 
 class Conclude(Request[None]):
-    """The job is about to be ended, and its processes take each other down with no time to save."""
+    """Save now. The program is about to be ended, and neither the supervisor nor its other ranks will wait for that."""
 
 
 class Quit(Request[None]):

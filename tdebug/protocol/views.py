@@ -201,6 +201,7 @@ class Status(Struct, kw_only=True):
     rank: int | None = None
     output: str = ""  # Where its output goes, if that is not to the front end.
     children: list[str] = []  # The ids of the ranks that the script has started.
+    saves: bool = False  # Whether it writes a file as it ends.
     step: int = 0
     stop: Stop | None = None
     notes: list[str] = []

@@ -71,7 +71,8 @@ def test_a_bad_name_is_refused_before_the_run(run):
     assert "its folder is missing" in run("missing/a.tdb", "pass").stderr
 
 
-def test_quitting_while_rewound_saves_the_present(run):
-    run("a.tdb", "model.bias.data *= torch.nan", "--keep-every", "2", *commands("rewind 2", "layer", "quit"))
+def test_quitting_while_rewound_saves_the_present_however_slow_the_disk(run):
+    code = "model.bias.data *= torch.nan; os.fsync = lambda _: time.sleep(1.5)"
+    run("a.tdb", code, "--keep-every", "2", *commands("rewind 2", "layer", "quit"))
     stop = replies(tdebug("a.tdb", *commands("where")))[0]["stop"]
     assert (stop["step"], stop["finding"]["kind"]) == (5, "nonfinite-forward")

@@ -47,6 +47,15 @@ class Client:
         self.writer = threading.Thread(target=self._write, name="tdebug-writer", daemon=True)
         self.writer.start()
 
+    def greeting(self) -> Any:
+        try:
+            self.channel.socket.settimeout(GREETING_SECONDS)
+            hello = self.channel.receive()
+            self.channel.socket.settimeout(None)
+        except OSError:  # The server has hung up meanwhile.
+            return None
+        return hello
+
     def send(self, message: Any) -> None:
         """None closes the connection once all before it has gone."""
         if self._outbox.qsize() > BACKLOG_LIMIT:
@@ -201,10 +210,8 @@ class Server:
             threading.Thread(target=self._read, args=(client,), name="tdebug-reader", daemon=True).start()
 
     def _read(self, client: Client) -> None:
-        client.channel.socket.settimeout(GREETING_SECONDS)
-        hello = client.channel.receive()
+        hello = client.greeting()
         if hello == wire.Hello(wire.VERSION):
-            client.channel.socket.settimeout(None)
             with self._lock:
                 client.greeted, self.alone_since = True, None
                 client.send(wire.Update(self.status))

@@ -30,6 +30,7 @@ class RunFile:
         self._complete = False
         self._pid = os.getpid()
         session.server.on_tick.append(self._refresh)
+        session.server.publish(saves=True)
         self._exit: Callable[[int], NoReturn] = os._exit
         os._exit = self._save_and_exit
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
