@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= $(if $(filter Darwin,$(shell uname)),mps,cuda)
 BIN = $(VENV)/bin
-TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte transformers accelerate lightning
+TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte coverage transformers accelerate lightning
 
 .PHONY: demo test lint bench bench-peers screenshots test-gpu test-oldest test-newest test-versions
 
@@ -27,6 +27,7 @@ bench: $(VENV)/ready bench-peers
 	$(BIN)/python benchmarks/overhead.py --rounds 30
 	$(BIN)/python -m benchmarks.screen
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.lines
 
 bench-peers: .venv-peers/ready
 	$(BIN)/python benchmarks/overhead.py --rounds 8 --peers .venv-peers/bin/python

@@ -212,8 +212,12 @@ class Run:
         return self.recording.get(self.here.event.call if self.here.event else None)
 
     def has_returned(self, call: Call) -> bool:
-        event = None if self.past else self.here.event
-        return call.done and not (event and (event.call, event.phase, event.when) == (call.id, "forward", "before"))
+        event = None if self.past and self.here.visit is None else self.here.event
+        if event is None or event.phase != "forward":
+            return call.done
+        if event.when == "line":
+            return call.done and not self.recording.within(event.call, call)
+        return call.done and (event.call, event.when) != (call.id, "before")
 
     def diagnosis(self) -> Diagnosis:
         if self.diagnosed is None:

@@ -80,8 +80,13 @@ def as_saved(run: Run, status: Status, stop: StopPoint | None = None) -> tdb.Sav
         losses=list(map(astuple, run.timeline.curve("loss").points())),
         gradient_norms=list(map(astuple, run.timeline.curve("gradnorm").points())),
         timeline=run.timeline.as_saved(),
+        visit=stop.visit,
+        line_ended=stop.line_ended,
+        frames=list(stop.frames),
     )
-    return tdb.Saved(run.recording, scene, stop.event, stop.finding, extras=_extras(run))
+    return tdb.Saved(
+        run.recording, scene, stop.event if stop.visit is None else None, stop.finding, extras=_extras(run)
+    )
 
 
 def _extras(run: Run) -> dict[str, Value]:

@@ -76,7 +76,9 @@ def _hosts(text: str) -> list[str]:
 
 
 def _commands_in(name: str) -> list[str]:
-    return [line.strip() for line in read_text(name).split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    from tdebug.client.blocks import entries  # It imports every command, which `--help` need not wait for.
+
+    return list(entries(read_text(name).split("\n")))
 
 
 def parser_for(verb: str) -> Parser:
@@ -149,6 +151,7 @@ def _add_run_options(parser: Parser) -> None:
     add("--save-on-fault", metavar="FILE", help="on a fault, save a recording and exit 1")
     add("--watch", choices=["nonfinite", "off"], default="nonfinite", help="off: look for no NaN or loop fault")
     add("--record", action="store_true", help="keep tensors at every step, not only while stepping")
+    add("--lines", action="store_true", help="the same as --record, and keep each line's variables too")
     add("--keep-every", type=_interval, metavar="N", help="keep a step for rewind every N steps; 0 keeps none")
     add("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
     add(

@@ -15,6 +15,7 @@ from msgspec.structs import asdict, replace
 from rich.console import Console as Printer
 from rich.text import Text
 
+from tdebug.client.blocks import Block
 from tdebug.client.command import CommandResult
 from tdebug.client.commands.moving import current_stop
 from tdebug.client.console import Console, split_command
@@ -38,7 +39,7 @@ class LineMode:
         self.console = Console(debuggee, drawn_for, max(40, shutil.get_terminal_size((120, 0)).columns), 24)
         self.failed = False
         self._notes_said: set[str] = set()
-        self._at_prompt = False
+        self._at_prompt, self._block = False, Block()
         self._findings_said: set[str] = set()
         debuggee.on_output, debuggee.on_change = self._program_wrote, self._say_findings
         debuggee.open()
@@ -123,7 +124,9 @@ class LineMode:
 
     def _prompt(self, *_: object) -> None:
         if self._at_prompt:
-            os.write(2, b"(tdebug) ")  # Not print, which a signal handler cannot safely call.
+            os.write(
+                2, b"     ... " if self._block.lines else b"(tdebug) "
+            )  # Not print, which a signal handler cannot safely call.
 
     def typed(self) -> Iterator[str]:
         """Commands from standard input, with a prompt if a person is there."""
@@ -136,9 +139,9 @@ class LineMode:
             line = sys.stdin.readline()
             self._at_prompt = False
             if not line:
-                return
-            if (line := line.strip().lstrip("\ufeff")) and not line.startswith("#"):
-                yield line
+                break
+            yield from self._block.feed(line.rstrip("\r\n"), typed=True)
+        yield from self._block.flush()
 
     def report(self, command: str) -> int:
         """Print the whole result of `findings` or `compare`, and return the exit status that it calls for."""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import Evaluation, Stop
+from tdebug.protocol.views import Evaluation, Stop, Variable
 
 
 def tensor_data(info: TensorInfo) -> dict[str, Any]:
@@ -42,10 +42,18 @@ def display_data(evaluation: Evaluation) -> dict[str, Any]:
     return {"expression": evaluation.expression, **evaluation_data(evaluation)}
 
 
+def variable_data(variable: Variable) -> dict[str, Any]:
+    if variable.tensor is None:
+        parts = {"parts": [*map(variable_data, variable.parts)]} if variable.parts else {}
+        return {"name": variable.name, "value": variable.value, **parts}
+    data = tensor_data(variable.tensor) | ({"relation": variable.relation} if variable.relation else {})
+    return data | ({} if variable.gradient_norm is None else {"grad_norm": variable.gradient_norm})
+
+
 def stop_data(stop: Stop) -> dict[str, Any]:
     always = ("reason", "phase", "when", "module", "root", "call", "step", "file", "line")
     data = {name: getattr(stop, name) for name in always}
-    for name in ("op", "rank", "breakpoint", "finding", "status", "message", "history", "past", "remedies"):
+    for name in ("op", "function", "rank", "breakpoint", "finding", "status", "message", "history", "past", "remedies"):
         if (value := getattr(stop, name)) is not None and value != "" and value is not False:
             data[name] = value
     if stop.displays:

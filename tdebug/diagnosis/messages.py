@@ -138,12 +138,16 @@ def op_name(call: Call) -> str:
 
 
 def origin(recording: Recording, value: Value, reader: Call | None) -> str:
-    """What a tensor is to the user: a parameter, an input, or the result of a line."""
+    """What a tensor is to the user: a parameter, an input, a variable, or the result of a line."""
     if value.name:
         return value.name
     if name := input_name(recording, value, reader):
         return f"the input {name}"
     producer = recording.get(value.producer)
+    if producer and (named := recording.lines.name_of(value)):
+        name, visit = named
+        file = recording.lines.activation_of(visit).file
+        return f"`{name}`" + (f" (line {visit.line})" if reader and reader.file == file else at_line(file, visit.line))
     return f"the result of {place(producer)}" if producer else "a tensor made outside the recorded ops"
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FrameType, MethodType
 from typing import Any
@@ -34,6 +34,7 @@ class Settings:
     record: bool = True  # Record inside every root call, not just those in which the program may stop.
     watch: bool = True
     script: bool = False  # A whole program, with steps and optimizers, as against one call of a model.
+    lines: bool = False  # Follow the lines all the time, not just while the program may stop.
     eager: bool = False
     step_limit: int | None = None
     stop_at_exceptions: bool = False  # Where they are raised, so every root is recorded.
@@ -71,6 +72,29 @@ class Host:
         raise error
 
 
+class LineHooks:
+    """What the engine and the other hooks need of line tracing. This one traces nothing."""
+
+    on = False
+
+    def update(self) -> None:
+        """Start or stop, as the settings, the move and the breakpoints now call for."""
+
+    def paused(self, stop: StopPoint) -> AbstractContextManager[None]:
+        """Fills in the stop's frames."""
+        return nullcontext()
+
+    def replaying(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def call_began(self, call: Call, frame: FrameType | None) -> None:
+        pass
+
+    def starts_line(self, frame: FrameType | None, by_count: bool, has_run: bool) -> bool:
+        """Whether this op is where a breakpoint on its line stops. `by_count` is the answer from the ops alone."""
+        return by_count
+
+
 class Engine:
     def __init__(self, settings: Settings, controller: Controller, host: Host, main_thread: int | None = None) -> None:
         self.settings, self.controller, self.host = settings, controller, host
@@ -83,6 +107,7 @@ class Engine:
         self.loop = TrainingLoop(counts_steps=settings.script)
         self.extra_run: ExtraRun | None = None
         self.mode: TorchFunctionMode | None = None  # Set while the hooks are installed.
+        self.lines = LineHooks()
         self.modules = ModuleRegistry(self._forget_tree)
         self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
         self.returning: ActiveCall | None = None  # During `root_returned`: that call, with the program's objects.
@@ -223,7 +248,7 @@ class Engine:
         for observer in self.observers:
             observer.released()
         self.observers.clear()
-        self._notify_start = None
+        self._notify_start, self.lines = None, LineHooks()
         self.threads, self.loop = Threads(), TrainingLoop(self.loop.step)
         self.modules = ModuleRegistry(self._forget_tree)
         self._start_recording(0, watching=True)
@@ -377,7 +402,7 @@ class Engine:
 
     def pause(self, stop: StopPoint) -> None:
         stop.stack, stop.autocast = list(self.threads.state.stack), devices.autocast_state()
-        with self.lock, self._swapped(ThreadState(SUSPENDED), self.loop, None):
+        with self.lock, self.lines.paused(stop), self._swapped(ThreadState(SUSPENDED), self.loop, None):
             self.controller.stopped()
             start = self.clock()
             self.host.pause(stop)
@@ -422,7 +447,8 @@ class Engine:
         with internals.Quiet(), internals.default_autograd(), internals.uncompiled():
             rng = devices.RngState()
             try:
-                with self._swapped(state, TrainingLoop(self.loop.step), extra_run):
+                lines = self.lines.replaying() if recorded else nullcontext()
+                with self._swapped(state, TrainingLoop(self.loop.step), extra_run), lines:
                     yield
             finally:
                 if guard is not None:

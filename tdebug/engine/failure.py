@@ -12,7 +12,7 @@ from tdebug.engine.hooks.ops import OpTracer
 from tdebug.recording.log import Call, Event, Failure, Recording
 from tdebug.recording.structure import freeze
 from tdebug.tensors import devices, internals
-from tdebug.tensors.frames import is_model_code, is_tdebug_file, user_frame
+from tdebug.tensors.frames import is_model_code, is_tdebug_file, span_of, user_frame
 
 _OP = OpTracer.__torch_function__.__code__
 Steps = list[tuple[FrameType, int]]  # Frames and their lines, outermost first.
@@ -23,6 +23,10 @@ def describe_failure(error: BaseException, steps: Steps) -> Failure:
     failure = Failure(type=type(error).__name__, message=str(error), traceback=_format_error(error, steps))
     if place := _model_step(steps):
         failure.file, failure.line = place[0].f_code.co_filename, place[1]
+        step = error.__traceback__
+        while step is not None and step.tb_frame is not place[0]:
+            step = step.tb_next
+        failure.span = span_of(place[0].f_code, step.tb_lasti) if step else None
     if devices.is_out_of_memory(error):
         failure.cause = "out_of_memory"
     return failure

@@ -25,6 +25,7 @@ class ScriptOptions(Struct, kw_only=True):
     pause: bool = True
     watch: bool = True
     record: bool = False
+    lines: bool = False
     save: str | None = None
     save_on_fault: str | None = None
     keep_every: int | None = None  # None leaves it to tdebug.

@@ -1,6 +1,6 @@
 """What a front end may ask of the program. A request's type argument is the type of its reply.
 
-`at` is the call that the request is about; None means the current one.
+`at` is the call that the request is about, or if it is negative, a visit to a line. None means the current one.
 """
 
 from typing import Any, Generic, Literal, TypeVar, get_args
@@ -16,6 +16,7 @@ from tdebug.protocol.views import (
     CallDetail,
     CallLink,
     CallRows,
+    CallStack,
     Comparison,
     Diagnosis,
     Evaluation,
@@ -23,10 +24,14 @@ from tdebug.protocol.views import (
     GraphRows,
     Origin,
     SourceText,
+    Variables,
 )
 
 Reply = TypeVar("Reply")
-Move = Literal["step", "next", "layer", "stepi", "finish", "until", "continue", "backward", "back"]
+Move = Literal[
+    "step", "next", "layer", "stepi", "nextline", "stepline", "finish", "until", "continue", "backward",
+    "back", "back_op", "back_line",
+]  # fmt: skip
 
 
 class Request(Struct, Generic[Reply], tag=True):
@@ -140,7 +145,7 @@ class Save(Request[str]):
     path: str
 
 
-class Stack(Request[list[CallLink]]):
+class Stack(Request[CallStack]):
     at: int | None = None
 
 
@@ -149,6 +154,7 @@ class Select(Request[CallLink]):
 
     up: int = 0
     pattern: str = ""
+    at: int | None = None
 
 
 class ListCalls(Request[CallRows]):
@@ -167,12 +173,20 @@ class Fold(Request[None]):
 
 class Describe(Request[CallDetail]):
     at: int | None = None
+    variables: bool = False  # Whether to list the frame's variables. At a line, that is done anyway.
+    opened: bool = False  # Whether to list what is in the large containers among them.
+
+
+class ReadVariables(Request[Variables]):
+    at: int | None = None
+    opened: str = ""  # Only this one, with all its parts.
 
 
 class ReadSource(Request[SourceText]):
     at: int | None = None
     definition: bool = False
     around: int = 40
+    centre: int | None = None  # By default, the current line.
 
 
 class ReadHistogram(Request[Histogram]):

@@ -9,7 +9,8 @@ from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.timeline import Reading
 
 Phase = Literal["forward", "backward", "done"]
-When = Literal["before", "after"]
+When = Literal["before", "after", "line"]
+Span = tuple[int, int, int, int]  # An expression's first and last lines, then its columns in those, in bytes.
 Reason = Literal["step", "breakpoint", "fault", "interrupt", "end", "exit"]
 Severity = Literal["error", "warning", "note"]
 
@@ -136,6 +137,8 @@ class Stop(Struct, kw_only=True):
     module: str | None = None
     root: str | None = None
     call: int | None = None
+    visit: int | None = None  # At a line. It stands for this stop in a request's `at`.
+    function: str = ""
     step: int = 0
     file: str | None = None
     line: int | None = None
@@ -221,6 +224,7 @@ class CallRow(Struct, kw_only=True):
     label: str
     type: str = ""
     kind: str = "module"
+    variable: str = ""  # The one that an op's result was assigned to.
     pattern: str = ""  # What a breakpoint on this row would be set on.
     shape: tuple[int, ...] | None = None
     std: float | None = None
@@ -247,13 +251,56 @@ class CallDetail(Struct, kw_only=True):
     tensors: list[TensorInfo] = []
     others: list[str] = []  # Arguments and results that are not tensors.
     notes: list[str] = []
+    of_frame: bool = False  # Whether `tensors` and `others` are a frame's variables.
+    closed: list[str] = []  # Variables that hold tensors which are not listed.
+    newest: str = ""  # The variable that changed last, of those that are tensors.
 
 
-class SourceText(Struct):
+Sharing = Literal["", "view", "copy", "in place"]
+
+
+class Variable(Struct, kw_only=True):
+    """A tensor, a container or any other value. A part's name is the expression that reaches it."""
+
+    name: str
+    tensor: TensorInfo | None = None
+    text: str = ""
+    value: Any = None  # As JSON data, or else the same as `text`.
+    tensor_count: int = 0  # Of a container.
+    parts: "list[Variable]" = []  # Empty while it is closed.
+    relation: Sharing = ""
+    new_dtype: bool = False  # Whether it differs from that of what its line read first.
+    gradient_norm: float | None = None
+
+
+class Variables(Struct):
+    function: str
     file: str
     line: int
-    first: int
-    lines: list[str]
+    when: str
+    variables: list[Variable]
+
+
+class SourceLine(Struct, kw_only=True):
+    number: int
+    text: str
+    values: list[Variable] = []  # What it assigned or returned; for a `def`, the arguments.
+    visit: int | None = None
+    passes: tuple[int, int] | None = None  # Which pass over it that is, from 1, and how many there are.
+    neighbours: tuple[int | None, int | None] = (None, None)  # The visits of the passes before and after.
+    first_call: int | None = None
+    breakpoints: list[int] = []
+    fault: Severity | None = None
+    underline: tuple[int, int] | None = None  # In characters.
+
+
+class SourceText(Struct, kw_only=True):
+    file: str
+    line: int
+    total: int
+    lines: list[SourceLine]
+    function: str = ""
+    end: int = 0  # For a definition, its last line.
 
 
 class GraphRow(Struct, kw_only=True):
@@ -307,6 +354,13 @@ class CallLink(Struct, kw_only=True):
     line: int | None = None
     source: str = ""
     current: bool = False
+    visit: int | None = None  # Set if it is a Python frame, and not a call.
+
+
+class CallStack(Struct):
+    calls: list[CallLink]
+    frames: list[CallLink]  # At a line, all of them; at a call, those around its root.
+    at_line: bool
 
 
 class Origin(Struct):

@@ -3,6 +3,7 @@
 Records refer to each other by number, so there are no cycles, and the commonest ones stay out of Python's collector.
 """
 
+import heapq
 import itertools
 import linecache
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tdebug.protocol.views import Phase, When
+from tdebug.protocol.views import Phase, Span, When
+from tdebug.recording import statements
+from tdebug.recording.lines import Lines, Visit
 from tdebug.recording.store import Store
 from tdebug.recording.structure import leaves, values_in
 from tdebug.recording.values import Edge, Value
@@ -167,6 +170,7 @@ class Failure(Struct, kw_only=True):
     cause: Literal["", "device", "out_of_memory"] = ""  # "device": the device has failed, and cannot be used again.
     exact: bool = True  # False if an earlier kernel may have caused it, as a device reports its errors late.
     unreduced: list[str] = []  # The parameters whose gradients DistributedDataParallel was still waiting for.
+    span: Span | None = None
 
 
 class Model(Struct, kw_only=True):
@@ -184,6 +188,7 @@ class Recording:
         self.top_level: list[int] = []
         self.nodes: dict[int, Node] = {}
         self.events: list[Event] = []
+        self.lines = Lines()
         self.passes: list[Pass] = []
         self.models: list[Model] = []
         self.failure: Failure | None = None
@@ -195,6 +200,7 @@ class Recording:
         self.adhoc_pass: Pass | None = None  # While set, its gradients are shown in place of the run's.
         self.sums: dict[Any, Value] = {}
         self.sources: dict[str, list[str]] = {}
+        self._parsed: dict[str | None, statements.Source] = {}
 
     def begin(
         self,
@@ -280,6 +286,17 @@ class Recording:
             self.sources[file] = [line.rstrip("\r\n") for line in linecache.getlines(file)]
         return self.sources.get(file or "", [])
 
+    def syntax(self, file: str | None) -> statements.Source:
+        if file not in self._parsed:
+            self._parsed[file] = statements.parse("\n".join(self.source_lines(file)))
+        return self._parsed[file]
+
+    def places(self) -> Sequence[Event | Visit]:
+        """The events and the lines, in the order in which the program came to them."""
+        visits: Any = ((each.position, each) for each in self.lines.visits.values() if each.position is not None)
+        merged = heapq.merge(visits, enumerate(self.events), key=lambda entry: entry[0])
+        return [place for _, place in merged] if self.lines.visits else self.events
+
     def source(self, file: str | None, line: int | None) -> str:
         lines = self.source_lines(file)
         return lines[line - 1].strip() if line and 0 < line <= len(lines) else ""
@@ -303,4 +320,5 @@ class Recording:
             if node.call in self.calls or (node.leaf and node.step >= step)
         }
         self.sums.clear()
+        self.lines = Lines()
         self.structure_version += 1

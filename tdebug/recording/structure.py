@@ -21,7 +21,7 @@ from tdebug.recording.values import Value
 DEPTH_LIMIT = 8
 LENGTH_LIMIT = 256  # For a sequence with no tensor in it.
 _PYTHON_SCALARS = (type(None), bool, int, float, complex, str, type(...))
-_SIMPLE = frozenset((*_PYTHON_SCALARS, torch.Size, torch.dtype, torch.device, torch.memory_format, torch.layout))
+SIMPLE = frozenset((*_PYTHON_SCALARS, torch.Size, torch.dtype, torch.device, torch.memory_format, torch.layout))
 _TENSORS = frozenset((Tensor, nn.Parameter))
 
 
@@ -54,15 +54,15 @@ def freeze(item: Any, capture: Callable[[Tensor], Value], depth: int = 0) -> Any
         for part in item:
             frozen.append(capture(part) if type(part) in _TENSORS else freeze(part, capture, depth + 1))
         return tuple(frozen)
-    if kind in _SIMPLE:
+    if kind in SIMPLE:
         return item
     if issubclass(kind, Tensor):
         return capture(item)
     if issubclass(kind, numpy.number | numpy.bool_):
-        return item.item() if type(item.item()) in _SIMPLE else Opaque(f"<{kind.__name__}>")
+        return item.item() if type(item.item()) in SIMPLE else Opaque(f"<{kind.__name__}>")
     if kind is slice:
         return slice(*freeze((item.start, item.stop, item.step), capture, depth))
-    form, parts = _parts(item) if depth < DEPTH_LIMIT else (None, {})
+    form, parts = parts_of(item) if depth < DEPTH_LIMIT else (None, {})
     if form is None:
         return Opaque(f"<{kind.__name__}>")
     if form in (tuple, list):
@@ -72,12 +72,12 @@ def freeze(item: Any, capture: Callable[[Tensor], Value], depth: int = 0) -> Any
     )
 
 
-def _parts(item: Any) -> tuple[type | None, dict[Any, Any]]:
+def parts_of(item: Any) -> tuple[type | None, dict[Any, Any]]:
     """The plain container that stands for an object, and its parts by key. None if it is not looked into."""
     kind = type(item)
     if issubclass(kind, tuple | list):
         parts = list(tuple.__iter__(item) if issubclass(kind, tuple) else list.__iter__(item))
-        if len(parts) > LENGTH_LIMIT and type(parts[0]) in _SIMPLE:
+        if len(parts) > LENGTH_LIMIT and type(parts[0]) in SIMPLE:
             return None, {}
         names = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ())
         if issubclass(kind, tuple) and isinstance(names, tuple) and names and len(names) == len(parts):
@@ -88,7 +88,7 @@ def _parts(item: Any) -> tuple[type | None, dict[Any, Any]]:
         return Fields if kind is Fields or dataclasses.is_dataclass(kind) else dict, dict(items)
     if issubclass(kind, nn.Module | type):
         return None, {}
-    attributes = _attributes(item)
+    attributes = attributes_of(item)
     if issubclass(kind, UserDict) and type(attributes.get("data")) is dict:
         return dict, dict(attributes["data"])
     if dataclasses.is_dataclass(kind):
@@ -98,7 +98,7 @@ def _parts(item: Any) -> tuple[type | None, dict[Any, Any]]:
     return (Fields, held) if held else (None, {})
 
 
-def _attributes(item: Any) -> dict[str, Any]:
+def attributes_of(item: Any) -> dict[str, Any]:
     """What an object stores, in its `__dict__` or its slots."""
     kind = type(item)
     found = dict(object.__getattribute__(item, "__dict__")) if kind.__dictoffset__ else {}
@@ -143,18 +143,18 @@ def tensors_in(item: Any) -> list[Tensor]:
 def rebuild(item: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """A live or frozen structure with `change` applied to each tensor or Value. Unchanged parts are not copied."""
     kind = type(item)
-    if kind in _SIMPLE:
+    if kind in SIMPLE:
         return item
     if issubclass(kind, Tensor | Value):
         return change(item)
-    parts = _parts(item)[1] if depth < DEPTH_LIMIT else {}
+    parts = parts_of(item)[1] if depth < DEPTH_LIMIT else {}
     rebuilt = {key: rebuild(part, change, depth + 1) for key, part in parts.items()}
     changed = {key: new for key, new in rebuilt.items() if new is not parts[key]}
     if not changed:
         return item
     if issubclass(kind, tuple):  # Torch's named results are built in C, and `tuple.__new__` refuses them.
         return kind(rebuilt.values()) if hasattr(kind, "n_fields") else tuple.__new__(kind, rebuilt.values())
-    attributes = _attributes(item)
+    attributes = attributes_of(item)
     if issubclass(kind, list | dict):
         result = _container_like(item, rebuilt)
         # Transformers' outputs hold each item as an attribute too.

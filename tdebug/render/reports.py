@@ -1,25 +1,14 @@
-"""Stops, findings, stacks, breakpoints and source."""
+"""Stops, findings, stacks and breakpoints."""
 
-from functools import lru_cache
+import re
 from typing import NamedTuple
 
 from rich.text import Text
 
-from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Origin, Past, Remedies, SourceText, Stop
+from tdebug.protocol.views import Breakpoint, CallLink, Diagnosis, Finding, Origin, Past, Remedies, Stop
 from tdebug.render import tensors
-from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, QUIET, SEVERITY, SUSPECT, flow, location, wrap
-
-_TOKEN_STYLES = {
-    "Keyword": GRADIENT,
-    "String": GOOD,
-    "Number": QUIET,
-    "Comment": DIM,
-    "Function": ACCENT,
-    "Class": ACCENT,
-    "Builtin": QUIET,
-    "Decorator": DIM,
-    "Word": GRADIENT,
-}
+from tdebug.render.source import highlight
+from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, SEVERITY, SUSPECT, flow, location, wrap
 
 
 def position(stop: Stop) -> str:
@@ -30,6 +19,8 @@ def position(stop: Stop) -> str:
     name = stop.module or stop.root
     if stop.finding and stop.finding.kind == "exception":
         return f"exception in {name or 'the program'}"
+    if stop.when == "line":
+        return f"line {stop.line} of {stop.function}" + (f" in {stop.module}" if stop.module else "")
     if stop.call is None or (stop.reason == "fault" and stop.phase == "backward"):
         return f"at {location(stop.file, stop.line)}" if stop.file else "in the program"
     if stop.op:
@@ -163,7 +154,7 @@ def skipped_lines(diagnosis: Diagnosis, width: int) -> list[Text]:
 
 
 def link_items(link: CallLink) -> list[Text]:
-    number = "" if link.call is None else f"#{link.call}"
+    number = "" if link.call is None or link.visit else f"#{link.call}"
     inside = f"in {link.module}" if link.module and not link.label.startswith(link.module) else ""
     return [
         Text(number, DIM),
@@ -203,37 +194,8 @@ def breakpoint_line(point: Breakpoint) -> Text:
         f"ignoring {point.ignore}": point.ignore,
         f"hit {point.hits}×": point.hits,
     }
+    when = "at" if point.when == "after" and re.search(r":\d+$", point.pattern) else point.when
     rest = "".join(f"  {fact}" for fact, holds in facts.items() if holds)
     return Text.assemble(
-        (f"● {point.number} ", FAULT if point.enabled else DIM), f"{point.when} ", (point.pattern, "bold"), (rest, DIM)
+        (f"● {point.number} ", FAULT if point.enabled else DIM), f"{when} ", (point.pattern, "bold"), (rest, DIM)
     )
-
-
-@lru_cache(32)
-def highlight(source: str) -> list[Text]:
-    from pygments.lexers.python import PythonLexer
-
-    text = Text()
-    for _, token, part in PythonLexer().get_tokens_unprocessed(source.expandtabs(4) + "\n"):
-        text.append(part, next((_TOKEN_STYLES[kind] for kind in token if kind in _TOKEN_STYLES), ""))
-    return list(text.split("\n", allow_blank=True))
-
-
-def source_lines(source: SourceText, height: int) -> list[Text]:
-    """The lines around the current one, without the indentation that they share."""
-    here = source.line - source.first
-    start = max(0, min(here - (height - 1) // 2, len(source.lines) - height))
-    shown = range(start, min(start + height, len(source.lines)))
-    colored = highlight("\n".join(source.lines))
-    margin = min(
-        (len(colored[n].plain) - len(colored[n].plain.lstrip()) for n in shown if colored[n].plain.strip()), default=0
-    )
-    digits = len(str(source.first + shown.stop))
-    return [
-        Text.assemble(
-            ("▶", f"bold {GOOD}") if n == here else " ",
-            (f"{source.first + n:>{digits}} ", "bold" if n == here else DIM),
-            colored[n][margin:],
-        )
-        for n in shown
-    ]

@@ -76,7 +76,8 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
     label = fit(row.label, left, tail=True).rstrip()
     spare = left - Text(label).cell_len
     line.append(indent + fold, DIM).append(label, "" if row.kind == "module" else "italic")
-    line.append(" " + fit(row.type, spare - 1) if spare > 4 else " " * spare, DIM)
+    kind = f"→ {row.variable}" if row.variable else row.type
+    line.append(" " + fit(kind, spare - 1) if spare > 4 else " " * spare, "" if row.variable else DIM)
     line.append(" " + shape if shape else "", ACCENT)
     for column in columns:
         line.append(*_number(getattr(row, column), GRADIENT if column == "grad" else ""))

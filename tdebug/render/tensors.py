@@ -27,7 +27,7 @@ _FIGURES = ("min", "max", "mean", "std")
 _ROLE_STYLES = {"in": "", "out": "bold", "param": DIM, "buffer": DIM, "grad": GRADIENT, "expr": ""}
 
 
-def _faults(info: TensorInfo) -> list[Text]:
+def faults(info: TensorInfo) -> list[Text]:
     stats = info.stats
     counts = [(stats.nan, "NaN", FAULT), (stats.inf, "Inf", SUSPECT)] if stats else []
     return [Text(f"{count} {what}", style) for count, what, style in counts if count]
@@ -42,7 +42,7 @@ def summary(info: TensorInfo) -> list[Text]:
         items += [labelled(name, figure(getattr(stats, name))) for name in _FIGURES]
     elif stats and stats.min is not None:
         items.append(Text(str(stats.min) if isinstance(stats.min, int) else figure(stats.min, 6)))
-    return [*items, *_faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
+    return [*items, *faults(info), Text(info.layout.kind, DIM), Text(info.missing, DIM)]
 
 
 def evaluation_lines(result: Evaluation, width: int, named: bool = False) -> list[Text]:
@@ -120,7 +120,8 @@ def call_title(detail: CallDetail) -> Text:
 
 def call_notes(detail: CallDetail, width: int) -> list[Text]:
     notes = [Text(note, SUSPECT) for note in detail.notes]
-    return flow([*(Text(other, DIM) for other in detail.others), *notes], width)
+    closed = [Text.assemble(f"▸ {container}", (" (O opens)", DIM)) for container in detail.closed]
+    return flow([*closed, *(Text(other, DIM) for other in detail.others), *notes], width)
 
 
 def strides(info: TensorInfo, width: int) -> list[Text]:

@@ -1,11 +1,15 @@
 """Whose code a file or frame is: the user's, an installed library's, torch's or tdebug's."""
 
 import os
+import sys
 import sysconfig
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
+
+from tdebug.protocol.views import Span
 
 
 def _spellings(folder: str) -> tuple[str, ...]:
@@ -61,6 +65,17 @@ def is_model_code(code: CodeType) -> bool:
     # A library's `__call__` wraps the module call. The line of interest is the one that called it.
     wrapper = code.co_name == "__call__" and is_installed_file(code.co_filename)
     return is_model_file(code.co_filename) and not wrapper
+
+
+@lru_cache(256)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions()) if sys.version_info >= (3, 11) else []
+
+
+def span_of(code: CodeType, instruction: int) -> Span | None:
+    """The expression that an instruction belongs to. Python 3.10 does not know."""
+    found = _positions(code)[instruction // 2 : instruction // 2 + 1]
+    return found[0] if found and None not in found[0] else None
 
 
 def user_frame(frame: FrameType | None, boundary: FrameType | None = None) -> FrameType | None:

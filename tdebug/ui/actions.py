@@ -48,6 +48,10 @@ def _in(modes: str, label: str) -> dict[str, str]:
 
 
 _CHOOSE_TENSOR = Action("[ ]", "step_tensor", "choose a tensor", _in("tensor origin map zoomed", "tensor"), (-1, 1))
+_VARIABLES = Action(
+    "V", "toggle_variables", "offer the frame's variables, or the call's tensors", {"tensor": "variables"}
+)
+_CONTAINERS = Action("O", "toggle_containers", "open or close the containers among the variables")
 _NEXT_AXIS = Action("a", "next_axis", "choose one of the axes that are not drawn", _in("values map zoomed", "axis"))
 _STEP_AXIS = Action("+ -", "step_axis", "step along that axis", _in("values map zoomed", "step"), (1, -1))
 
@@ -69,9 +73,28 @@ ACTIONS: dict[str, list[Action]] = {
         _command("f", "finish"),
         _command("c", "continue", footer="continue"),
         _command("B", "backward", footer="backward"),
-        _command("backspace", "back"),
-        Action("b", "toggle_breakpoint", "toggle a breakpoint on the cursor", {"footer": "break"}, timing="at_cursor"),
-        Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to"}, timing="at_cursor"),
+        _command("x", "nextline", line="next line", caller="step by line", forward="step by line"),
+        _command("X", "stepline", line="into"),
+        Action("backspace", "command", "back: one hook backwards through the recording", {}, ("back",), "", "in_order"),
+        Action("p", "command", "back --line: one line backwards", {"line": "back"}, ("back --line",), "", "in_order"),
+        Action("I", "command", "back --op: one op backwards", {}, ("back --op",), "", "in_order"),
+        Action(
+            "K J",
+            "command",
+            "up, down: look at the call or frame around this one, or inside it",
+            {},
+            ("up", "down"),
+            "",
+            "in_order",
+        ),
+        Action(
+            "b",
+            "toggle_breakpoint",
+            "toggle a breakpoint on the cursor",
+            {"footer": "break", "source": "break"},
+            timing="at_cursor",
+        ),
+        Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to", "source": "run to"}, timing="at_cursor"),
         Action("#", "next_rank", "look at the next rank; of many, the next at another place"),
     ],
     "Going back": [
@@ -94,6 +117,12 @@ ACTIONS: dict[str, list[Action]] = {
         Action("1 2 3 4 5 6 7", "show_pane", "show a pane; again to give it the arrow keys", {}, tuple(range(7))),
         Action("tab", "switch_focus", "move the arrow keys to the other box", {"footer": "pane", "origin": "focus"}),
         Action("z", "zoom", "zoom to full screen, or back", {"footer": "zoom"}),
+        Action(
+            "0",
+            "swap_source",
+            "give the source the large box, or the calls",
+            _in("caller forward", "large") | {"source": "calls"},
+        ),
         Action("F", "toggle_source", "show the module's own forward", {"caller": "its forward", "forward": "the call"}),
         Action("y", "copy", "copy the pane's text, or the name under the cursor"),
         Action("t", "toggle_theme", "switch between light and dark"),
@@ -111,9 +140,15 @@ ACTIONS: dict[str, list[Action]] = {
         Action("right", "unfold", "unfold a module into its ops, or an op into its ATen calls", {"calls": "ops"}),
         Action("left", "fold", "fold the call, or go to the one around it", {"calls": "fold"}),
     ],
+    "Source": [
+        Action("enter", "open", "go to the line's ops, or look at its variables", {"source": "its ops"}),
+        Action("left right", "move_column", "in a loop: the pass before or after", {"source": "pass"}, BACK_AND_FORTH),
+    ],
     "Tensor": [
         Action("enter", "open", "in the origin: go to that call", {"origin": "go there"}),
         _CHOOSE_TENSOR,
+        _VARIABLES,
+        _CONTAINERS,
         Action("v", "toggle_view", "show only the values", {"tensor": "values", "values": "back"}, ("values",)),
         Action("L", "toggle_view", "show the layout in storage", {"tensor": "layout"}, ("layout",)),
         Action("o", "toggle_view", "show the origin", {"tensor": "origin", "origin": "back"}, ("origin",)),
@@ -128,6 +163,8 @@ ACTIONS: dict[str, list[Action]] = {
     ],
     "Map": [
         _CHOOSE_TENSOR,
+        _VARIABLES,
+        _CONTAINERS,
         Action("w", "open", "zoom to one channel, or back", {"map": "zoom", "zoomed": "all"}),
         Action("escape", "open", "back to all the channels", only_in="zoomed"),
         Action(", .", "move_page", "previous or next page or channel", {"map": "page", "zoomed": "channel"}, (-1, 1)),

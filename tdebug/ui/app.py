@@ -60,7 +60,9 @@ class DebuggerApp(App[ExitReason]):
         self.controller.close()
 
     async def on_event(self, event: events.Event) -> None:
-        if not (isinstance(event, events.Key) and not event.is_forwarded and self.keyboard.take(event)):
+        if isinstance(event, events.Paste) and len(self.screen_stack) == 1 and not self.controller.console.is_open:
+            self.controller.paste(event.text)
+        elif not (isinstance(event, events.Key) and not event.is_forwarded and self.keyboard.take(event)):
             await super().on_event(event)
 
     def on_input_changed(self, event: Input.Changed) -> None:

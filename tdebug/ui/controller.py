@@ -20,9 +20,9 @@ from tdebug.protocol import requests, wire
 from tdebug.protocol.options import LoadOptions, command_line
 from tdebug.protocol.views import Remedies, Status, Stop
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SUSPECT, TerminalStyle, safe, wrap
+from tdebug.render.text import DIM, FAULT, SUSPECT, TerminalStyle, safe, wrap
 from tdebug.ui import jobcontrol
-from tdebug.ui.console import ConsoleBox, PromptMode
+from tdebug.ui.console import ConsoleBox, PromptMode, echoed
 from tdebug.ui.dialogs import ChoiceDialog, HelpDialog
 from tdebug.ui.header import header
 from tdebug.ui.layout import ScreenLayout
@@ -48,7 +48,7 @@ class MainController:
         self._app, self._debuggee, self._post, self._can_relaunch = app, debuggee, post, can_relaunch
         self.workspace = Workspace(debuggee, terminal, post, self._complain)
         self.workspace.run_command = self.action_command
-        self.console = ConsoleBox(self._submitted, self._complete)
+        self.console = ConsoleBox(self._submitted, self._complete, self.arrange)
         self.layout = ScreenLayout(self.workspace, self.console)
         self._runner = Worker(post)  # For commands, so that a long one does not hold up drawing.
         self._key_commands = 0  # How many commands that were given by key have yet to finish.
@@ -60,6 +60,7 @@ class MainController:
         self._notes_said: set[str] = set()
         self._running_since: float | None = None
         self._step_at_stop = 0
+        self._source_grew = False  # By itself, at a line. It then shrinks again at a module.
         self._rewound_to: int | None = None
         self._offer: list[Text] = []  # The remedies of this stop. At another, their keys do something else.
         self._chosen_while_running: Pane[Any] | None = None
@@ -91,7 +92,7 @@ class MainController:
         """Whether the cursor has followed every move so far."""
         if self._debuggee.status.state != "paused":
             return not self._key_commands
-        return not self._key_commands and self._at_latest_stop and self.workspace.calls.cursor_is_placed
+        return not self._key_commands and self._at_latest_stop and self.workspace.cursor_is_placed
 
     @property
     def settled(self) -> bool:
@@ -202,7 +203,13 @@ class MainController:
         rewound_to, self._rewound_to = self._rewound_to, stop.step if stop.past else None
         if stop.past and rewound_to != stop.step and workspace.chosen is workspace.training:
             workspace.chosen, workspace.detail_focused, self.layout.zoomed = workspace.tabs[0], False, False
-        workspace.go_to_call(finding.call if finding and finding.call is not None else stop.call)
+        workspace.go_to_call(finding.call if finding and finding.call is not None else stop.visit or stop.call)
+        if stop.visit:
+            workspace.source.show_current_line()
+            self._source_grew |= not workspace.source_is_large
+            workspace.source_is_large = True
+        elif self._source_grew and stop.reason == "step" and not stop.op:
+            workspace.source_is_large = self._source_grew = False
         if finding and status.kind != "diff":
             workspace.chosen = workspace.findings
             workspace.findings.move_to(0)
@@ -255,13 +262,6 @@ class MainController:
     def run_command(
         self, line: str, by_key: bool = False, timeout: float | None = MOVE_SECONDS, asks: bool = True
     ) -> None:
-        def done(result: CommandResult) -> None:
-            self._key_commands -= by_key
-            self._show_result(result)
-
-        def failed(message: str) -> None:
-            done(CommandResult(wrap(message, self._text_width, FAULT), ok=False))
-
         command, rest = split_command(line)
         if command.name == "restart" and not rest and self._can_relaunch and self._debuggee.ended:
             self._app.exit("relaunch")
@@ -271,10 +271,20 @@ class MainController:
             self._ask_before_nan(stop.remedies)
             return
         if not by_key:
-            self.console.say([Text.assemble((": ", ACCENT), (line, "bold"))])
+            self.console.say(echoed(line.split("\n")))
             self.arrange()
+        self._submit(lambda console: console.run(line), by_key, timeout)
+
+    def _submit(self, work: Callable[[Console], CommandResult], by_key: bool, timeout: float | None) -> None:
+        def done(result: CommandResult) -> None:
+            self._key_commands -= by_key
+            self._show_result(result)
+
+        def failed(message: str) -> None:
+            done(CommandResult(wrap(message, self._text_width, FAULT), ok=False))
+
         self._key_commands += by_key
-        self._runner.submit(partial(self._new_console, timeout), lambda console: console.run(line), done, failed)
+        self._runner.submit(partial(self._new_console, timeout), work, done, failed)
 
     def _show_result(self, result: CommandResult) -> None:
         workspace = self.workspace
@@ -297,10 +307,15 @@ class MainController:
 
     def action_prompt(self, mode: PromptMode, text: str = "") -> None:
         self.console.mode, self.console.is_open = mode, True
+        self.workspace.source_is_large &= mode != "filter"
         if text:
             self.console.prompt.put(text)
         self.arrange()
         self._app.screen_stack[0].set_focus(self.console.prompt)
+
+    def paste(self, text: str) -> None:
+        self.action_prompt("console")
+        self.console.paste(text)
 
     def close_prompt(self) -> None:
         self.console.is_open = False
@@ -317,7 +332,6 @@ class MainController:
         elif mode == "filter":
             self.set_filter(text)
         elif text:
-            self.console.new_lines = 0
             self.run_command(text)
         else:
             self.close_prompt()
@@ -353,19 +367,26 @@ class MainController:
         else:
             restart()
 
+    def _continue_after(self, line: str) -> None:
+        """But not if that command is refused."""
+
+        def work(console: Console) -> CommandResult:
+            result = console.run(line)
+            return console.run("continue") if result.ok else result
+
+        self._submit(work, by_key=True, timeout=MOVE_SECONDS)
+
     def _ask_before_nan(self, remedies: Remedies) -> None:
-        def after(line: str) -> Callable[[], None]:
-            def work(console: Console) -> CommandResult:
-                result = console.run(line)
-                return console.run("continue") if result.ok else result
-
-            return lambda: self._runner.submit(
-                partial(self._new_console, MOVE_SECONDS), work, self._show_result, self._complain
-            )
-
-        choices = {"s": ("drop this update, and continue", after("skipstep"))} if remedies.skip else {}
+        choices = (
+            {"s": ("drop this update, and continue", partial(self._continue_after, "skipstep"))}
+            if remedies.skip
+            else {}
+        )
         if (step := remedies.rollback) is not None:
-            choices["u"] = f"roll back to step {step:,}, and continue", after(f"rollback {step}")
+            choices["u"] = (
+                f"roll back to step {step:,}, and continue",
+                partial(self._continue_after, f"rollback {step}"),
+            )
         choices["y"] = "continue as it is", partial(self.run_command, "continue", by_key=True, asks=False)
         self._app.push_screen(ChoiceDialog("If the run goes on, a NaN or Inf may spoil its weights.", choices))
 
@@ -394,20 +415,26 @@ class MainController:
         self._app.push_screen(ChoiceDialog("The program is still alive.", choices))
 
     def action_toggle_breakpoint(self) -> None:
-        if (row := self.workspace.calls.row) and row.pattern:
-            points = self._debuggee.status.breakpoints
-            numbers = " ".join(str(point.number) for point in points if point.pattern == row.pattern)
-            self.run_command(
-                f"delete {numbers}" if numbers else f"break {self._phase_option}{row.pattern}", by_key=True
-            )
+        if pattern := self._under_cursor:
+            line = self.workspace.source.line if self.workspace.focused is self.workspace.source else None
+            same = [point.number for point in self._debuggee.status.breakpoints if point.pattern == pattern]
+            numbers = " ".join(map(str, {*same, *(line.breakpoints if line else ())}))
+            self.run_command(f"delete {numbers}" if numbers else f"break {self._phase_option}{pattern}", by_key=True)
 
     def action_run_to_cursor(self) -> None:
-        row = self.workspace.calls.row
-        if row and row.pattern and row.kind == "module":
-            self.run_command(f"until {row.pattern}", by_key=True)
-        elif row and row.pattern:
-            self.run_command(f"tbreak {self._phase_option}{row.pattern}", by_key=True)
-            self.run_command("continue", by_key=True)
+        row, pattern = self.workspace.calls.row, self._under_cursor
+        if row and pattern == row.pattern and row.kind == "module":
+            self.run_command(f"until {pattern}", by_key=True)
+        elif pattern:
+            self._continue_after(f"tbreak {self._phase_option}{pattern}")
+
+    @property
+    def _under_cursor(self) -> str:
+        """As a breakpoint's pattern."""
+        row, source = self.workspace.calls.row, self.workspace.source.state
+        if self.workspace.focused is self.workspace.source:
+            return source.file and f"{source.file}:{source.cursor}"
+        return row.pattern if row else ""
 
     @property
     def _phase_option(self) -> str:
@@ -457,6 +484,10 @@ class MainController:
         self.layout.zoomed = not self.layout.zoomed
         workspace.detail_focused |= self.layout.zoomed and workspace.detail is not workspace.tabs[0]
 
+    def action_swap_source(self) -> None:
+        workspace, self._source_grew = self.workspace, False
+        workspace.source_is_large, workspace.detail_focused = not workspace.source_is_large, False
+
     def action_toggle_source(self) -> None:
         self.workspace.source.toggle_forward()
 
@@ -465,8 +496,9 @@ class MainController:
         self._app.theme = theme_of(terminal)
 
     def action_copy(self) -> None:
-        row = None if self.workspace.detail_focused else self.workspace.calls.row
-        lines = self.workspace.detail_box.content.lines
+        workspace = self.workspace
+        row = workspace.calls.row if workspace.focused is workspace.calls else None
+        lines = (workspace.source_box if workspace.focused is workspace.source else workspace.detail_box).content.lines
         self._app.copy_to_clipboard(row.pattern if row else "\n".join(safe(line).plain.rstrip() for line in lines))
         self._say(f"copied {row.pattern if row else 'the pane'}", DIM)
 

@@ -31,6 +31,8 @@ class Keyboard:
         workspace = self._workspace = controller.workspace
         workspace.calls_box.on_clicked, workspace.detail_box.on_clicked = self._click_calls, self._click_detail
         workspace.calls_box.on_scrolled = partial(self._wheel, workspace.calls)
+        workspace.source_box.on_clicked = self._click_source
+        workspace.source_box.on_scrolled = partial(self._wheel, workspace.source)
         workspace.detail_box.on_scrolled = lambda lines: self._wheel(workspace.detail, lines)
         controller.console.log.on_clicked = lambda x, y: controller.action_prompt("console")
 
@@ -98,7 +100,7 @@ class Keyboard:
 
     def _click_calls(self, x: int, y: int) -> None:
         calls, cursor = self._workspace.calls, self._workspace.calls.state.cursor
-        self._workspace.detail_focused = False
+        self._workspace.detail_focused = self._workspace.source_is_large = False
         self._controller.close_prompt()
         if 0 <= y < cursor.height:
             calls.move_to(cursor.top + y)
@@ -106,6 +108,14 @@ class Keyboard:
                 self._controller.action_toggle_breakpoint()
             elif cursor.top + y == cursor.row:
                 calls.action_open()
+        self._repaint()
+
+    def _click_source(self, x: int, y: int) -> None:
+        self._workspace.detail_focused, self._workspace.source_is_large = False, True
+        self._controller.close_prompt()
+        self._workspace.source.click(x, y)
+        if x == 0 and y >= 0:
+            self._controller.action_toggle_breakpoint()
         self._repaint()
 
     def _click_detail(self, x: int, y: int) -> None:

@@ -9,7 +9,7 @@ from tdebug.ui.console import ConsoleBox
 from tdebug.ui.widgets import Content, Panel, hint_line
 from tdebug.ui.workspace import Workspace
 
-SHORT_SCREEN = 30  # With fewer rows, the source and the console fold to one line.
+SHORT_SCREEN = 30  # With fewer rows, the small box and the console fold to one line.
 
 
 class ScreenLayout:
@@ -27,8 +27,12 @@ class ScreenLayout:
         workspace, console = self._workspace, self._console
         self._left.display = not (workspace.fills_screen or (self.zoomed and workspace.detail_focused))
         workspace.detail_box.display = workspace.fills_screen or workspace.detail_focused or not self.zoomed
-        self._left.styles.width = width if self.zoomed else max(24, min(72, width * 9 // 20))
-        workspace.source_box.styles.height = 1 if height < SHORT_SCREEN else max(7, height // 4 - 1)
+        large, small = workspace.calls_box, workspace.source_box
+        share = min(72, width * 9 // 20)
+        if workspace.source_is_large:
+            large, small, share = small, large, min(120, width * 3 // 5)
+        self._left.styles.width = width if self.zoomed else max(24, share)
+        large.styles.height, small.styles.height = "1fr", 1 if height < SHORT_SCREEN else max(7, height // 4 - 1)
         least = 1 if height < SHORT_SCREEN else 2
         if console.is_open and console.mode == "console":
             least += 2
@@ -42,4 +46,7 @@ class ScreenLayout:
         if self._console.is_open:
             return actions.hints(self._console.mode, "Console")
         mode = "live" if self._workspace.following_run else "past" if self._workspace.in_past else ""
-        return actions.hints(mode) + actions.hints("footer")
+        by_line = actions.hints("line") if self._workspace.source_is_large and mode != "live" else []
+        general = actions.hints("footer")
+        # Help and quit come first in any case.
+        return actions.hints(mode) + general[:2] + by_line + general[2:]

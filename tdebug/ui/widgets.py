@@ -150,10 +150,18 @@ class AsciiOnly(LineFilter):
 class Prompt(Input):
     """Passes on the special keys, in order with the keys that edit the line."""
 
-    def __init__(self, special_keys: Collection[str], on_special: Callable[[str], None]) -> None:
+    def __init__(
+        self, special_keys: Collection[str], on_special: Callable[[str], None], on_paste: Callable[[str], None]
+    ) -> None:
         super().__init__(id="prompt", compact=True, select_on_focus=False)
         self.cursor_blink = False
-        self._special_keys, self._on_special = special_keys, on_special
+        self._special_keys, self._on_special, self._on_pasted = special_keys, on_special, on_paste
+
+    def _on_paste(self, event: events.Paste) -> None:
+        """Textual's own keeps only the first line."""
+        event.stop()
+        event.prevent_default()
+        self._on_pasted(event.text)
 
     def on_key(self, event: events.Key) -> None:
         if event.key in self._special_keys:

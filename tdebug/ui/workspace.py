@@ -54,6 +54,7 @@ class Workspace:
         self.chosen = self._common_tabs[0]
         self.following_run: Pane[Any] | None = None  # While a script runs, this takes the chosen pane's place.
         self.detail_focused = False
+        self.source_is_large = False  # It then has the room of the calls, and their arrow keys.
         self.worker = Worker(post, on_idle=self._draw_next)
         self._stale: list[Panel] = []
         self._unread_is_marked = False
@@ -83,7 +84,16 @@ class Workspace:
 
     @property
     def focused(self) -> Pane[Any]:
-        return self.detail if self.detail_focused or self.fills_screen else self.calls
+        if self.detail_focused or self.fills_screen:
+            return self.detail
+        return self.source if self.source_is_large else self.calls
+
+    @property
+    def cursor_is_placed(self) -> bool:
+        """Whether the cursor has followed the selection."""
+        if self.focused is not self.source or self.selection.unreached:
+            return self.calls.cursor_is_placed
+        return self.source.state.drawn_for == SourcePane.subject(self._snapshot(self.source, self.source_box))
 
     def tab_named(self, name: str) -> Pane[Any]:
         return next(pane for pane in self.tabs if pane.name.lower() == name)
@@ -114,9 +124,10 @@ class Workspace:
             self.refresh()
 
     def paint_calls(self) -> None:
-        self.calls_box.active, self.detail_box.active = self.focused is self.calls, self.focused is not self.calls
+        self.calls_box.active, self.source_box.active = self.focused is self.calls, self.focused is self.source
+        self.detail_box.active = self.focused is self.detail
         stop = self._debuggee.status.stop
-        self.calls_box.show(self.calls.content(*self.calls_box.room, not self.detail_focused, stop))
+        self.calls_box.show(self.calls.content(*self.calls_box.room, self.calls_box.active, stop))
 
     def _snapshot(self, pane: Pane[Any], box: Panel) -> Snapshot[Any]:
         connection, (width, height) = self._debuggee.current, box.room
@@ -147,8 +158,8 @@ class Workspace:
         if pane is self.calls:
             self.paint_calls()
         elif pane is self.source:
-            title = Text(drawing.state.location, "bold")
-            self.source_box.show(Content(drawing.lines, title, hints=actions.hints(pane.mode)))
+            hints = actions.hints("source", pane.name) if self.source_is_large else actions.hints(pane.mode)
+            self.source_box.show(Content(drawing.lines, drawing.state.title, hints=hints))
         else:
             self._remembered[pane.name, snapshot.selection.call] = drawing.lines
             if len(self._remembered) > REMEMBERED_DRAWINGS:
@@ -164,6 +175,8 @@ class Workspace:
             self.calls.seek(None)
             self._complain(message)
         elif pane is self.source:
+            blank = SourceState(forward=snapshot.state.forward, drawn_for=SourcePane.subject(snapshot))
+            pane.accept(snapshot, Drawing([], blank))
             self.source_box.show(Content(lines, Text(pane.name, "bold")))
         else:
             self._show_detail(pane, lines)

@@ -95,7 +95,7 @@ def test_stepping_goes_through_the_recording(debug, reopen, model, tmp_path):
     assert saved.place("continue") == ("forward", "after", "")
     assert saved.place("backward") == ("backward", "before", "")
     assert saved.place("continue")[0] == saved.place("continue")[0] == "done"
-    for line in ("print model", "print module", "print frame.x", "set x = 0", "backward out.sum()"):
+    for line in ("print model", "print module", "set x = 0", "backward out.sum()"):
         assert "needs a live program" in saved.error(line)
 
 

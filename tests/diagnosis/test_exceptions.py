@@ -82,7 +82,7 @@ def test_where_a_device_came_from():
         offsets = torch.ones(6, device="meta")
         return torch.cat([x[0], offsets * 2])  # here
 
-    explained(forward, batch(), "meta comes from the result of ones", "cpu comes from the input x")
+    explained(forward, batch(), "meta comes from `offsets` (line ", "cpu comes from the input x")
 
 
 def test_a_label_out_of_range():

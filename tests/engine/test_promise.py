@@ -20,6 +20,7 @@ from tests.support import Driver
 pytestmark = pytest.mark.filterwarnings("ignore")
 LOOKS = [
     *["info", "map", "hist", "values", "layout", "calls", "graph", "grads", "origin", "where", "unfold"],
+    *["locals", "list --forward"],
     "grad out",
     "print torch.rand(2, device=x.device)",
     "print module(*args, **kwargs)",
@@ -37,6 +38,9 @@ REFUSALS = {
     "print x.sum()": "NestedTensor|Quantized",
     "print module(*args, **kwargs)": "lazy|not require grad|shapes cannot|same dtype|Quantize|: dim$|StopIteration",
     "back": "start of the recording",
+    "back --op": "start of the recording",
+    "back --line": "no earlier line",
+    "locals": "no line of your own code",
     "finish": "no module is running",
     "backward out.sum()": "has not returned",
 }
@@ -45,7 +49,8 @@ REFUSALS = {
 def look(run, line):
     """Returns whether it succeeded."""
     result = run.attempt(line)
-    assert result.ok or re.search(REFUSALS.get(line, "$^"), result.data["error"]), f"{line}: {result.data['error']}"
+    excuses = REFUSALS.get(line, "$^") + "|this line is in no module"
+    assert result.ok or re.search(excuses, result.data["error"]), f"{line}: {result.data['error']}"
     return result.ok
 
 
@@ -82,6 +87,19 @@ def test_stepping_and_inspecting_changes_no_bit(debug, name, device):
         if stop["phase"] == "done":
             break
     assert stop["phase"] == "done" and answered == set(LOOKS)
+    assert_same_bits(outcome(model, x, run.tensor("out")), expected)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_stepping_by_line_changes_no_bit(debug, name, device):
+    expected = run_plain(*build(name, device))
+    model, x = build(name, device)
+    run, stops = debug(model, x, loss_fn=square), []
+    while (stop := run("stepline")["stop"])["phase"] != "done":
+        assert stop["reason"] != "fault", stop
+        stops.append(stop["when"])
+        run("list", "where", *["locals", "info"] * (stop["when"] == "line"))
+    assert "line" in stops
     assert_same_bits(outcome(model, x, run.tensor("out")), expected)
 
 
@@ -128,7 +146,9 @@ networks = st.recursive(
 )
 MOVES = [
     *["step", "next", "layer", "stepi", "finish", "back", "backward", "findings"],
+    *["nextline", "stepline", "back --op", "back --line"],
     "backward out.sum()",
+    f"break test_promise.py:{WIRING['gate'].__code__.co_firstlineno}",
     "break --backward Linear",
 ]
 scripts = st.lists(st.sampled_from([*MOVES, *LOOKS]), max_size=14)

@@ -16,6 +16,7 @@ from tdebug.protocol import tensors, views
 from tdebug.protocol.options import Refusal
 from tdebug.recording import log, tdb
 from tdebug.recording.gradients import gradient_of
+from tdebug.recording.lines import Activation, Visit
 from tdebug.recording.structure import Fields, Opaque, freeze
 from tdebug.recording.tdb import schema
 
@@ -60,7 +61,7 @@ def test_a_version_1_file_opens():
 
 
 def test_every_field_in_memory_has_a_place_in_the_file():
-    kinds = [log.Call, log.Node, log.Pass, log.Event, log.Failure, log.Model, log.Projection]
+    kinds = [log.Call, log.Node, log.Pass, log.Event, log.Failure, log.Model, log.Projection, Activation, Visit]
     pairs = [(kind, getattr(schema, kind.__name__)) for kind in (*kinds, tensors.Layout, tensors.Stats, views.Finding)]
     for ours, stored in [*pairs, (log.ModuleInfo, schema.Module)]:
         assert set(ours.__struct_fields__) <= set(stored.__struct_fields__), "add it to the schema, with a default"

@@ -16,7 +16,7 @@ def training_loop():
 
 def test_every_action_has_its_method_and_an_argument_for_each_key(screen):
     controller, workspace = screen.app.controller, screen.workspace
-    panes = [workspace.calls, *workspace.tabs, workspace.diff, workspace.training]
+    panes = [workspace.calls, workspace.source, *workspace.tabs, workspace.diff, workspace.training]
     owners = {pane.name: [pane] for pane in panes} | {"Moving": panes, "Console": [controller.console]}
     for group, listed in actions.ACTIONS.items():
         for action in listed:

@@ -1,18 +1,15 @@
 """The debugger's own names in an expression, and what they stand for at a place."""
 
-import sys
-from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tdebug.agent.evaluate.place import Place, usable
 from tdebug.agent.evaluate.tensors import TensorProvider
 from tdebug.agent.run import Run
 from tdebug.agent.views.tensors import named_gradients
 from tdebug.engine.control.controller import LossPending
-from tdebug.engine.state import ActiveCall
 from tdebug.recording.gradients import gradient_of
 from tdebug.recording.log import Call
 from tdebug.recording.structure import rebuild, tensors_in
@@ -26,57 +23,20 @@ class Absent(Exception):
     """One of our names has no value here. The message says why."""
 
 
-@dataclass
-class Place:
-    """Where an expression is evaluated."""
-
-    call: Call | None
-    active: ActiveCall | None  # If the call still has the program's own objects.
-    frame: FrameType | None
-    returned: bool
-    step: int
-    autocast: dict[str, torch.dtype]
-    is_condition: bool = False
-
-    @classmethod
-    def of(cls, run: Run, call: Call | None) -> "Place":
-        live = run.live
-        actives = [live.active, *live.stack, run.opened.root if run.opened else None]
-        active = next((each for each in actives if each and each.call is call), None)
-        frame = live.frame or (live.active.frame if live.active else None)
-        is_live = not run.controller.in_history and (call is None or bool(live.event and live.event.call == call.id))
-        if run.controller.in_history:
-            frame = active.frame if active else None
-        elif call and not is_live:  # An outer call's frame is further up.
-            outer = frame
-            while outer and (outer.f_code.co_filename, outer.f_lineno) != (call.file, call.line):
-                outer = outer.f_back
-            frame = outer or (active.frame if active else live.frame)
-        returned = call is not None and run.has_returned(call) and not call.error
-        step = run.engine.loop.step if is_live or call is None else call.step
-        in_progress = call is None or (is_live and live.event is not None and live.event.phase == "forward")
-        autocast = live.autocast if in_progress and not run.recording.failure else _autocast_of(run, call)
-        return cls(call, active, frame, returned, step, autocast)
-
-    def variables(self, run: Run) -> dict[str, Any]:
-        """The user's own."""
-        if self.frame is not None:
-            return {**self.frame.f_globals, **self.frame.f_locals}
-        return run.opened.namespace if run.opened else {} if run.saved else vars(sys.modules["__main__"])
-
-
-def _autocast_of(run: Run, call: Call | None) -> dict[str, torch.dtype]:
-    """The state in which the call's root began."""
-    stack = {outer.id for outer in run.recording.stack(call)}
-    return next((each.autocast for each in run.engine.snapshots if stack & {each.call.id, each.call.repeat}), {})
-
-
 class FrameNames:
-    def __init__(self, names: dict[str, Any]) -> None:
-        vars(self).update(names)
+    def __init__(self, names: dict[str, Any], tensors: TensorProvider) -> None:
+        self.__names, self.__tensors = names, tensors
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__names:
+            raise AttributeError(f"you have no variable {name} here")
+        return usable(self.__names[name], self.__tensors)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in self.__names if not name.startswith("__")]
 
     def __repr__(self) -> str:
-        return f"<the user's variables: {', '.join(name for name in vars(self) if not name.startswith('__'))}>"
+        return f"<the user's variables: {', '.join(self.__dir__())}>"
 
 
 class Names:
@@ -90,12 +50,14 @@ class Names:
         run, place = self._run, self._place
         if name in _OF_A_CALL:
             if place.call is None:
-                raise Absent("no module or op has been called yet")
+                raise Absent("this line is in no module" if place.at_line else "no module or op has been called yet")
             return self._of_call(name, place.call)
         if name == "model":
             return self._live_module(name, run.model)
         if name == "frame":
-            return self._present(None if run.saved else FrameNames(place.variables(run)))
+            return self._present(
+                None if run.saved and not place.moment else FrameNames(place.variables(run), self._tensors)
+            )
         return self._loss() if name == "loss" else {"torch": torch, "grad": self._gradient, "step": place.step}[name]
 
     def _of_call(self, name: str, call: Call) -> Any:

@@ -1,6 +1,8 @@
 """Evaluates an expression, leaving no mark on the run."""
 
+import ast
 import builtins
+import textwrap
 from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, ModuleType
@@ -9,35 +11,41 @@ from typing import Any, Literal
 import torch
 
 from tdebug.agent.evaluate.interruption import Interruption
-from tdebug.agent.evaluate.names import NAMES, Absent, Names, Place
+from tdebug.agent.evaluate.names import NAMES, Absent, Names
+from tdebug.agent.evaluate.place import Place, Recorded, usable
 from tdebug.agent.evaluate.results import describe_result
 from tdebug.agent.evaluate.tensors import TensorProvider
 from tdebug.agent.run import Run
 from tdebug.agent.views.tensors import tensor_info
 from tdebug.engine.capture.state_guard import ModuleStateGuard
-from tdebug.engine.state import ActiveCall
+from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Evaluation
 from tdebug.recording.gradients import gradient_of, node_of
-from tdebug.recording.log import Call, Event
+from tdebug.recording.log import Call
 from tdebug.recording.structure import rebuild, tensors_in
 from tdebug.recording.values import Value
+from tdebug.recording.variables import Reference
 from tdebug.tensors import devices
 
 _NOTHING = object()
 
 
 @lru_cache(256)
-def _compile(source: str) -> tuple[CodeType, frozenset[str], bool]:
-    try:
-        code, is_expression = compile(source, "<console>", "eval"), True
-    except SyntaxError:
-        code, is_expression = compile(source, "<console>", "exec"), False
-    parts, names = [code], set[str]()
+def _compile(source: str) -> tuple[CodeType, CodeType | None, frozenset[str]]:
+    """Its statements, the expression that it ends with, and every name in them."""
+    block = ast.parse(source, "<console>")
+    last = block.body[-1] if block.body else None
+    result = None
+    if isinstance(last, ast.Expr):
+        result = compile(ast.Expression(last.value), "<console>", "eval")
+        block.body.pop()
+    statements = compile(block, "<console>", "exec")
+    parts, names = [statements, *filter(None, [result])], set[str]()
     for part in parts:
         names.update(part.co_names)
         parts += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
-    return code, frozenset(names), is_expression
+    return statements, result, frozenset(names)
 
 
 def _is_timeless(variable: Any) -> bool:
@@ -55,12 +63,8 @@ class Scope:
         self.tensors = TensorProvider(run)
         self._awaited: list[tuple[str, Value]] = []  # Gradients to show when they arrive.
 
-    def holds(self, condition: str, event: Event, call: Call, active: ActiveCall | None) -> bool:
-        returned = (event.phase, event.when) != ("forward", "before")
-        step = call.step if self._run.controller.in_history else self._run.engine.loop.step
-        frame = active.frame if active else None
-        place = Place(call, active, frame, returned, step, devices.autocast_state(), is_condition=True)
-        return bool(self.evaluate(condition, place, bool))
+    def holds(self, condition: str, stop: StopPoint, call: Call | None) -> bool:
+        return bool(self.evaluate(condition, Place.of_condition(self._run, stop, call), bool))
 
     def evaluate(
         self,
@@ -77,15 +81,16 @@ class Scope:
         absent: dict[str, str] = {}
         try:
             with self._run.engine.isolated(guard=ModuleStateGuard()), self.interruption.allowed():
-                code, names, is_expression = _compile(source.strip())
+                statements, expression, names = _compile(textwrap.dedent(source).strip())
                 namespace = self._bind(names, place, absent)
                 for name in names & set(namespace) if graph == "stand-ins" else ():
                     namespace[name] = rebuild(namespace[name], self.tensors.stand_in)
                 before = dict(namespace)
                 with torch.set_grad_enabled(graph is not None), devices.autocast(place.autocast):
-                    result = eval(code, namespace)
+                    exec(statements, namespace)
+                    result = _NOTHING if expression is None else eval(expression, namespace)
                 self._keep_assignments(names, before, namespace)
-                return then(result) if is_expression else _NOTHING
+                return _NOTHING if expression is None else then(result)
         except Refusal:
             raise
         except KeyboardInterrupt:
@@ -95,17 +100,27 @@ class Scope:
             raise Refusal(f"{type(error).__name__}: {error}" + (f": {why}" if why else "")) from None
 
     def _bind(self, names: frozenset[str], place: Place, absent: dict[str, str]) -> dict[str, Any]:
-        users, ours = place.variables(self._run) | self.variables, Names(self._run, self.tensors, place, self.notes)
-        namespace = {"__builtins__": builtins} | {name: users[name] for name in names if name in users}
-        for name in sorted(names.intersection(NAMES)):
+        run, own = self._run, place.own_variables(self._run)
+        users, ours = place.variables(run) | self.variables, Names(run, self.tensors, place, self.notes)
+        namespace = {"__builtins__": builtins} | {
+            name: usable(users[name], self.tensors) for name in names & set(users)
+        }
+        for name in sorted(names.intersection(NAMES).difference(own if place.at_line else ())):
             try:
                 namespace[name] = ours.value(name)
             except Absent as why:
                 absent[name] = str(why)
                 continue
-            own = place.frame.f_locals.get(name, namespace[name]) if place.frame else namespace[name]
-            if own is not namespace[name] and name not in ("frame", "torch", "args", "kwargs"):
+            theirs = place.frame.f_locals.get(name, namespace[name]) if place.frame else namespace[name]
+            if theirs is not namespace[name] and name not in ("frame", "torch", "args", "kwargs"):
                 self.notes.append(f"{name} is the debugger's; your own variable is frame.{name}")
+        for name in sorted(names.intersection(own).difference(self.variables, () if place.at_line else NAMES)):
+            if type(own[name]) is not Recorded:
+                continue
+            if type(users[name]) is not Recorded:
+                self.notes.append(f"{name} is the caller's; for the one that locals shows, use back --line")
+            elif isinstance(own[name].frozen, Reference) and not _is_timeless(namespace[name]):
+                self.notes.append(f"{name} was not copied, so this is the object as it is now")
         if self._run.past:
             stale = (name for name in sorted(names) if name in users and namespace[name] is users[name])
             for name in (name for name in stale if name not in self.variables and not _is_timeless(users[name])):
@@ -144,7 +159,7 @@ class Scope:
         shown, recording = [], self._run.recording
         for source in self.displayed:
             try:
-                shown.append(self.shown(source, place or Place.of(self._run, self._run.current_call())))
+                shown.append(self.shown(source, place or self._at_stop()))
             except Refusal as refusal:
                 shown.append(Evaluation(expression=source, error=str(refusal)))
         for source, value in list(self._awaited):
@@ -154,6 +169,10 @@ class Scope:
                 self._awaited.remove((source, value))
                 shown.append(self.describe(f"grad {source}", self.tensors.tensor_of(gradient)))
         return shown
+
+    def _at_stop(self) -> Place:
+        run = self._run
+        return Place.of(run, run.current_call(), run.recording.lines.visits.get(run.here.visit or 0))
 
     def gradient(self, source: str, place: Place) -> Evaluation:
         run, value, label = self._run, self.tensor_value(source, place), f"grad {source}"

@@ -1,33 +1,30 @@
 """Requests about calls: the tree, the stack, one call's tensors and its source."""
 
 from tdebug.agent.handlers.context import Context, handles
-from tdebug.agent.views import lookup
+from tdebug.agent.views import frames, lookup
 from tdebug.agent.views.calls import call_detail, link
 from tdebug.agent.views.source import source_text
+from tdebug.agent.views.variables import frame_detail, frame_variables
 from tdebug.engine.replay.aten import unfold_aten
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import CallDetail, CallLink, CallRows, SourceText
+from tdebug.protocol.views import CallDetail, CallLink, CallRows, CallStack, SourceText, Variables
 
 
 @handles
-def stack(request: requests.Stack, context: Context) -> list[CallLink]:
-    chosen = context.call(request.at)
-    links = [link(context.run.recording, call) for call in lookup.stack(context.run, chosen)]
-    for entry in links:
-        entry.current = chosen is not None and entry.call == chosen.id
-    return links
+def stack(request: requests.Stack, context: Context) -> CallStack:
+    return frames.stack(context.run, context.call(request.at), context.visit(request.at))
 
 
 @handles
 def select(request: requests.Select, context: Context) -> CallLink:
-    run = context.run
+    run, at = context.run, request.at
     if request.pattern:
-        call = lookup.find_call(run, request.pattern)
+        chosen = link(run.recording, lookup.find_call(run, request.pattern))
     else:
-        call = lookup.along_stack(run, context.call(None), request.up)
-    context.view.selected = call.id
-    return link(run.recording, call)
+        chosen = frames.along_stack(frames.stack(run, context.call(at), context.visit(at)), request.up)
+    context.view.selected = chosen.visit or chosen.call
+    return chosen
 
 
 @handles
@@ -35,7 +32,11 @@ def list_calls(request: requests.ListCalls, context: Context) -> CallRows:
     run, tree = context.run, context.tree()
     findings = run.diagnosed.findings if run.diagnosed else list(filter(None, [run.live.finding]))
     tree.filter(request.filter)
-    return tree.rows(request.start, request.count, request.find, run.controller.breakpoints, findings)
+    find = request.find
+    if find is not None and find < 0:
+        visit = run.recording.lines.visits.get(find)
+        find = run.recording.lines.activation_of(visit).call if visit else None
+    return tree.rows(request.start, request.count, find, run.controller.breakpoints, findings)
 
 
 @handles
@@ -51,12 +52,19 @@ def fold(request: requests.Fold, context: Context) -> None:
 
 @handles
 def describe(request: requests.Describe, context: Context) -> CallDetail:
-    call = context.call(request.at)
-    if call is None:
+    run, call = context.run, context.call(request.at)
+    if call is None and not frames.running(run):
         raise Refusal("no module or op has been recorded here; name a tensor, as in: info frame.x")
-    return call_detail(context.run, call)
+    if call is None or request.variables or context.visit(request.at):
+        return frame_detail(run, context.moment(request.at), request.opened)
+    return call_detail(run, call)
+
+
+@handles
+def read_variables(request: requests.ReadVariables, context: Context) -> Variables:
+    return frame_variables(context.run, context.moment(request.at), request.opened)
 
 
 @handles
 def read_source(request: requests.ReadSource, context: Context) -> SourceText:
-    return source_text(context.run, context.call(request.at), context.status.stop, request)
+    return source_text(context.run, context.call(request.at), context.visit(request.at), context.status.stop, request)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdebug.agent.evaluate.names import Place
+from tdebug.agent.evaluate.place import Place
 from tdebug.agent.evaluate.scope import Scope
 from tdebug.agent.handlers.context import Context, handles
 from tdebug.engine.control import edit
@@ -44,6 +44,8 @@ def assign(request: requests.Assign, context: Context) -> Evaluation:
     if isinstance(old, torch.nn.Parameter) or (model is not None and any(old is each for each in model.buffers())):
         edit.replace_parameter(run.engine.recorder, call, old, edited_copy())
         new = old
+    elif place.at_line:
+        raise Refusal("at a line only parameters can be changed; stepi goes to the next op, where set out works")
     elif call is None or event is None or event.call != call.id or event.phase == "done" or run.recording.failure:
         raise Refusal("only the tensors of the call at the live stop, and parameters, can be changed")
     elif event.phase == "backward":

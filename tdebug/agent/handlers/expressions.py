@@ -9,6 +9,7 @@ from tdebug.agent.evaluate.names import NAMES
 from tdebug.agent.handlers.context import Context, handles
 from tdebug.agent.views.lookup import known_modules
 from tdebug.agent.views.tensors import tensor_info
+from tdebug.agent.views.variables import frame_detail
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
@@ -31,6 +32,8 @@ def has_variable(request: requests.HasVariable, context: Context) -> bool:
 @handles
 def resolve(request: requests.Resolve, context: Context) -> TensorInfo:
     place, name = context.place(request.at), request.expression
+    if not name and place.at_line:
+        name = frame_detail(context.run, context.moment(request.at), opened=False).newest
     if not name:
         name = "out" if place.call and context.run.has_returned(place.call) and place.call.outputs() else "x"
     info = tensor_info(context.run, context.scope.tensor_value(name, place), name, "expr", place.call)

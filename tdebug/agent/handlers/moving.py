@@ -11,7 +11,7 @@ from tdebug.agent.handlers.context import Context, Outcome, RestartRun, ResumeRu
 from tdebug.agent.run import Run
 from tdebug.agent.target import RestartMethod
 from tdebug.agent.views.lookup import check_pattern
-from tdebug.engine.control.controller import StopPoint
+from tdebug.engine.control.controller import BACK_MOVES, StopPoint
 from tdebug.engine.replay.adhoc import adhoc_backward
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
@@ -24,13 +24,14 @@ def resume(request: requests.Resume, context: Context) -> Outcome:
     run = context.run
     if request.move == "until":
         check_pattern(run, request.pattern, strict=True)
-    return _go_to(run, run.controller.move(request.move, request.pattern, run.recording, run.here))
+    stop = run.controller.move(request.move, request.pattern, run.recording, run.here)
+    return ShowStop(stop) if stop and request.move in BACK_MOVES else _go_to(run, stop)
 
 
 def _go_to(run: Run, stop: StopPoint | None) -> Outcome:
     """`stop` is a place in the recording. With none, the program has to run."""
     live = run.live
-    if stop is not None and run.controller.leave_history_if_at(run.recording.events):
+    if stop is not None and run.controller.leave_history_if_live():
         final = live.finding or live.reason == "exit" or run.past
         return ShowStop(live if final else replace(live, reason=stop.reason, breakpoint=stop.breakpoint))
     if stop is not None:
@@ -44,8 +45,7 @@ def _go_to(run: Run, stop: StopPoint | None) -> Outcome:
 def restart(request: requests.Restart, context: Context) -> Outcome:
     run, method = context.run, context.target.restart_method()
     if method is RestartMethod.FIRST_EVENT:
-        run.controller.enter_history(run.recording.events)
-        return _go_to(run, StopPoint("step", run.recording.events[0]))
+        return _go_to(run, run.controller.enter_history(run.recording, run.live))
     run.launch.options = request.options or run.launch.options
     return RestartRun(method)
 
@@ -63,7 +63,7 @@ def backward_from(request: requests.BackwardFrom, context: Context) -> Outcome:
     with run.engine.isolated():
         events = adhoc_backward(run.engine, expression, _seeds(context.scope.tensors, scalar))
     events.append(Event(events[-1].call if events else run.recording.top_level[-1], "done", "after"))
-    run.controller.enter_history(events)
+    run.controller.enter_pass(events)
     return ShowStop(StopPoint("step", events[0], message=f"showing the gradients of {expression}; .grad is untouched"))
 
 

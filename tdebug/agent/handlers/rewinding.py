@@ -42,11 +42,10 @@ def rewind(request: requests.Rewind, context: Context) -> Outcome:
     run.leave_past()
     run.spikes.look_into(kept, past.weights)
     with past.entered():
-        verdict, events = fidelity.compare(kept, past), run.recording.events
+        verdict, recording = fidelity.compare(kept, past), run.recording
     end = f"This is the end of step {kept.step:,}. rewind now returns to step {run.engine.loop.step:,}."
-    run.enter_past(past, verdict.differs, StopPoint("end", events[-1], message=end))
-    run.controller.enter_history(events)
-    return ShowStop(StopPoint("step", events[0], message=verdict.said))
+    run.enter_past(past, verdict.differs, StopPoint("end", recording.events[-1], message=end))
+    return ShowStop(replace(run.controller.enter_history(recording, run.live), message=verdict.said))
 
 
 @handles

@@ -39,7 +39,7 @@ def debug_model(session: Session, loaded: Loaded) -> StopPoint:
 
 def run_model(session: Session, loaded: Loaded, backward: bool = True) -> StopPoint:
     """Returns the last stop: the end of backward, or an exception."""
-    run = session.start(Settings(session.budget))
+    run = session.start(Settings(session.budget, lines=True))
     engine, model = run.engine, as_module(loaded.model)
     opened = run.opened = OpenedModel(model, loaded.namespace)
     run.controller.start("step", last_root=0)

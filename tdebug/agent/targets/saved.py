@@ -1,12 +1,13 @@
 """Standing in a saved recording, as if its program were paused."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 from tdebug.agent.session import Session
 from tdebug.agent.target import RestartMethod
 from tdebug.agent.targets.file import FileTarget
 from tdebug.diagnosis import ignored
-from tdebug.engine.control.controller import StopPoint
+from tdebug.engine.control.controller import StopPoint, line_stop
 from tdebug.engine.engine import Settings
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.views import ModelSummary
@@ -39,7 +40,10 @@ def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
     model = ModelSummary(*scene.model.split(tdb.MODEL_SEPARATOR)[:4])
     session.server.publish(model=model, notes=[*notes, *scene.notes], guesses=scene.guesses)
     frame = _frame_at(*scene.line) if scene.line else None
-    return StopPoint(scene.reason, saved.event, finding=saved.fault, message=scene.message, frame=frame)
+    stop, lines = StopPoint(scene.reason, saved.event, frame=frame), saved.recording.lines
+    if visit := lines.visits.get(scene.visit or 0):
+        stop = line_stop(lines, visit, scene.line_ended)
+    return replace(stop, finding=saved.fault, message=scene.message, frames=dict.fromkeys(scene.frames))
 
 
 def _frame_at(file: str, line: int) -> SimpleNamespace:

@@ -48,6 +48,7 @@ class ScriptTarget(Target):
         settings = Settings(
             session.budget, record=options.record, watch=options.watch, script=True, step_limit=options.steps
         )
+        settings.lines = options.lines
         run = session.start(settings, main_thread or threading.main_thread().ident)
         run.controller.start("continue", awaits_first_stop=options.pause)
         self._ending = None

@@ -186,6 +186,8 @@ class CallTree:
         if outputs := call.outputs():
             stats = outputs[0].summary()
             row.shape, row.std = outputs[0].layout.shape, stats.std if stats else None
+            named = filter(None, map(self.recording.lines.name_of, outputs)) if call.kind == "op" else ()
+            row.variable = ", ".join(name for name, _ in named)
             row.nonfinite = not all(value.finite() for value in outputs)
             gradient = next(filter(None, (grad_out(self.recording, call, value) for value in outputs)), None)
             if gradient and (figures := gradient.summary()):

@@ -38,12 +38,31 @@ def check_pattern(run: Run, pattern: str, strict: bool) -> str:
 
 
 def _check_line(run: Run, modules: list[ModuleInfo], named: str, line: int) -> str:
-    files = {module.file for module in modules} | set(run.recording.sources)
-    file = next((file for file in files if is_file(named, file)), named)
-    if not run.recording.source_lines(file):
-        return f"no file {named} is known yet"
-    text = run.recording.source(file, line)
-    return "" if text and not text.startswith("#") else f"line {line} of {named} has no code"
+    """Refuses a line that cannot run in any known file of that name."""
+    known = {module.file for module in modules} | set(run.recording.sources)
+    files = [file for file in sorted(known) if is_file(named, file)] or [named]
+    problems = [_why_never_run(run, file, line) for file in files if run.recording.source_lines(file)]
+    if problems and all(problems):
+        raise Refusal(f"line {line} of {named} {problems[0]}")
+    return "" if problems else f"no file {named} is known yet"
+
+
+def _why_never_run(run: Run, file: str, line: int) -> str:
+    source, total = run.recording.syntax(file), len(run.recording.source_lines(file))
+    if not 0 < line <= total:
+        return f"does not exist: the file has {total} lines"
+    if not source.tree.body:
+        return ""
+    statement = source.statement_at(line)
+    if source.can_run(line, top_level=run.engine.settings.script or run.saved is not None):
+        return ""
+    runnable = (
+        number for number in range(statement.last + 1, min(total, line + 30) + 1) if source.can_run(number, True)
+    )
+    near = next(runnable, None)
+    if not source.can_run(line, top_level=True):
+        return "has no code to run" + (f"; the next that has is line {near}" if near else "")
+    return "runs only while the file is loaded; to stop there, use tdebug run"
 
 
 def find_call(run: Run, pattern: str) -> Call:
@@ -67,18 +86,3 @@ def _why_unrecorded(run: Run, pattern: str) -> str:
     if recording.dropped or min(recording.calls, default=0):
         return f"{pattern} has not been called since the recording began"
     return f"{pattern} has not been called yet"
-
-
-def stack(run: Run, chosen: Call | None) -> list[Call]:
-    """The stop's stack, or that of the chosen call if it lies elsewhere."""
-    calls = list(run.recording.stack(run.current_call()))
-    return calls if any(call is chosen for call in calls) else list(run.recording.stack(chosen))
-
-
-def along_stack(run: Run, chosen: Call | None, up: int) -> Call:
-    calls = stack(run, chosen)
-    place = next((number for number, call in enumerate(calls) if call is chosen), 0)
-    target = max(0, min(place + up, len(calls) - 1))
-    if not calls or (up and target == place):
-        raise Refusal(f"this is the {'outermost' if up > 0 else 'innermost'} call")
-    return calls[target]

@@ -11,6 +11,7 @@ from tdebug.recording.log import Call, Event
 from tdebug.recording.values import Value
 
 SHOWN_TENSORS = 3
+NO_OP = "this line made no tensor op to stop at, so it has already run"
 
 
 def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
@@ -29,10 +30,15 @@ def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
         stop.file, stop.line, stop.step = call.file, call.line, call.step if history else stop.step
         node = recording.nodes.get(event.node or 0)
         stop.op = node.name if node else call.name if call.kind != "module" else None
-        if place.reason != "fault" and event.phase != "done":
+        if place.reason != "fault" and event.phase != "done" and place.visit is None:
             stop.outputs = _tensors_at(run, event, call)
     if place.frame is not None:
         stop.file, stop.line = place.frame.f_code.co_filename, place.frame.f_lineno
+    if visit := recording.lines.visits.get(place.visit or 0):
+        activation = recording.lines.activation_of(visit)
+        stop.when, stop.visit, stop.function = "line", visit.id, activation.function
+        stop.file, stop.line = activation.file, visit.line
+        stop.message = stop.message or (NO_OP if place.line_ended else "")
     if place.reason == "fault" and recording.failure and recording.failure.file and not history:
         stop.file, stop.line = recording.failure.file, recording.failure.line
     stop.source = recording.source(stop.file, stop.line)

@@ -4,12 +4,13 @@ from functools import partial
 
 from tdebug.client.command import CommandContext, CommandGroup, CommandResult
 from tdebug.client.data import stop_data
-from tdebug.client.syntax import NOTHING, PATTERN, Arguments, Syntax, optional_expression, unquoted
+from tdebug.client.syntax import NOTHING, PATTERN, Arguments, Syntax, flag, optional_expression, unquoted
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.render import reports
 
 group = CommandGroup()
+OP, LINE = flag("--op"), flag("--line")
 
 
 def current_stop(context: CommandContext) -> CommandResult:
@@ -41,8 +42,18 @@ _add_move("layer", "", "To the end of the next module that has no module inside 
 _add_move("stepi", "si", "One tensor op in forward, one autograd node in backward.")
 _add_move("finish", "", "To the end of the innermost module that is still running.")
 _add_move("continue", "c", "To the next breakpoint or fault, or the end of forward or of backward.")
-_add_move("back", "", "One hook backwards through the recording.")
 _add_move("until", "", "To the end of the next matching module.", PATTERN)
+group.command("nextline", "To the next Python line in this frame.", yields_to_variable=True)(partial(_move, "nextline"))
+group.command("stepline", "To the next Python line, also in a function or forward that this one calls.", NOTHING, True)(
+    partial(_move, "stepline")
+)
+
+
+@group.command("back", "One hook backwards through the recording. Or one op, or one line.", Syntax(options=(OP, LINE)))
+def back(context: CommandContext, arguments: Arguments) -> CommandResult:
+    if OP in arguments and LINE in arguments:
+        raise Refusal("usage: back [--op|--line]")
+    return _move("back_op" if OP in arguments else "back_line" if LINE in arguments else "back", context, arguments)
 
 
 @group.command(

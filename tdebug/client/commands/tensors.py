@@ -1,7 +1,7 @@
 """Commands that show one tensor."""
 
 from tdebug.client.command import CommandContext, CommandGroup, CommandResult
-from tdebug.client.commands import breakpoints
+from tdebug.client.commands import breakpoints, calls
 from tdebug.client.data import tensor_data
 from tdebug.client.syntax import Arguments, Option, flag, number, optional_expression, per_axis
 from tdebug.protocol import requests
@@ -35,6 +35,8 @@ MAP_INDEX = Option("--at", _index, "I,J,...")
 def info(context: CommandContext, arguments: Arguments) -> CommandResult:
     if arguments.text in ("breakpoints", "break", "b"):
         return breakpoints.breaks(context, arguments)
+    if arguments.text == "locals" and not context.ask(requests.HasVariable("locals", context.at)):
+        return calls.locals_(context, Arguments())
     if arguments.text:
         found = context.resolve(arguments.text)
         lines = tensors.facts(found, context.width)

@@ -27,6 +27,7 @@ class Recorder:
         self.first_step = step
         self.identities: list[Call] = []  # Leaf calls that made no autograd node, but pass a gradient through.
         self.trees: dict[int, ModuleTree] = {}
+        self.namespaces: dict[str, dict[str, Any]] = {}  # The globals of each file whose lines were followed.
         self._callables: dict[int, Any] = {}  # The module or function behind each call.
         self._listed: set[int] = set()
 

@@ -27,6 +27,7 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 _changed = gone("it has been changed since, and a parameter is not copied")
 _deleted = gone("the program has deleted its model")
 _too_large = gone("too large to keep within --memory")
+_only_layout = gone("no recorded op used it, so only its layout was kept")
 _storage_ids = itertools.count(1)
 
 
@@ -66,6 +67,7 @@ class Tracker:
         self._memories: dict[int, Memory] = {}
         self._parameters: list[tuple[int, Sighting]] = []  # Those whose values read the live tensor, by its id.
         self._gradient_figures: dict[int, Value] = {}
+        self._variables: dict[int, Sighting] = {}  # Tensors that only a variable has shown us.
 
     def last(self, tensor: Tensor) -> Value | None:
         """The tensor's latest Value, even if it has been written since."""
@@ -148,6 +150,25 @@ class Tracker:
             copy.views = []
         copy.views.append(value)
         return True
+
+    def variable(self, tensor: Tensor, copies: bool) -> Value:
+        """Without `copies`, only a small tensor on the host gets its elements kept.
+
+        One that no call has used stays unknown to `current`. Ops may be writing to it unseen, through `.data`.
+        """
+        if value := self.current(tensor):
+            return value
+        seen, version = self._variables.get(id(tensor)), internals.version(tensor)
+        if seen is not None and seen.tensor() is tensor and seen.version == version:
+            return seen.value
+        value, is_parameter = Value(layout_of(tensor), source=_only_layout), isinstance(tensor, Parameter)
+        held = itertools.repeat(tensor).__next__ if is_parameter else ref(tensor)
+        self._variables[id(tensor)] = Sighting(held, value, None, version)
+        limit = min(self._copy_limit(tensor), math.inf if copies else WATCHED_COPY_LIMIT * tensor.is_cpu)
+        if ordinary_layout(tensor) and tensor.nbytes <= limit and tensor.untyped_storage().nbytes():
+            value.source = evicted
+            self.keep(value, tensor)
+        return value
 
     def capture_parameter_gradient(self, gradient: Tensor, fetch: Callable[[], Tensor | None]) -> Value:
         """A gradient that is on its way into `.grad`, from which `fetch` can read it. So it is not copied."""
@@ -236,7 +257,7 @@ class Tracker:
             if seen.memory is not None:
                 seen.memory.borrowed = ()
                 seen.memory.note_write()
-        self._parameters = kept
+        self._parameters, self._variables = kept, {}
 
     def forget_freed_tensors(self) -> None:
         self._seen = {key: seen for key, seen in self._seen.items() if seen.tensor() is not None}

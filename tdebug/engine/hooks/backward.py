@@ -46,6 +46,8 @@ class BackwardHook:
                 engine.notify(lambda observer: observer.backward_ended(tracer.backward_pass), frame)
                 if engine.controller.interrupted and not engine.loop.has_modules:
                     engine.pause(StopPoint("interrupt", engine.last_event(), frame=frame))
+                if engine.controller.stepping:  # The move may have been given on a device's thread.
+                    engine.lines.update()
         return result
 
     def _begin(self, outputs: Any, seeds: Any, frame: FrameType | None) -> BackwardTracer:

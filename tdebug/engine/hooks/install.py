@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tdebug.engine.engine import Engine
 from tdebug.engine.hooks.backward import BackwardHook
+from tdebug.engine.hooks.lines import LineTracer
 from tdebug.engine.hooks.loaders import LoaderHooks
 from tdebug.engine.hooks.modules import ModuleHooks
 from tdebug.engine.hooks.ops import OpTracer
@@ -25,6 +26,7 @@ class Hooks:
         self.modules, self.backward = ModuleHooks(engine), BackwardHook(engine)
         self._optimizer, self._ops = OptimizerHooks(engine), OpTracer(engine)
         self.loaders = LoaderHooks(engine)
+        engine.lines = self._lines = LineTracer(engine)
         self._installed = ExitStack()
 
     def install(self) -> None:
@@ -49,7 +51,9 @@ class Hooks:
         self._engine.mode = self._ops
         undo(setattr, self._engine, "mode", None)
         undo(internals.place_mode, self._ops, False)
+        undo(self._lines.stop)
         self._engine.update_mode()
+        self._lines.update()
 
     def remove(self) -> None:
         self._installed.close()

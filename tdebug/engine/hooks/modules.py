@@ -119,12 +119,14 @@ class ModuleHooks:
         parent = outer.call if outer else self._checkpointed_call()
         tree = outer.tree if outer and outer.tree else engine.modules.tree_of(module, caller)
         if parent is None:
-            active = self._enter_root(state, tree, module, args, kwargs, frame)
+            active = self._enter_root(state, tree, module, args, kwargs, frame, caller)
         else:
             active = self._push(state, tree, outer, parent, module, args, kwargs, frame)
             if outer is None:
                 active.call.note("computed again in backward, by checkpointing")
         active.hook_frame = caller
+        if engine.lines.on:
+            engine.lines.call_began(active.call, frame)
         engine.host.module_entered(active.call)
         if len(state.stack) < 2 or state.stack[-2].traces_ops != active.traces_ops:
             engine.update_mode()
@@ -145,6 +147,7 @@ class ModuleHooks:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         frame: FrameType | None,
+        caller: FrameType,
     ) -> ActiveCall:
         engine = self._engine
         engine.begin_top_level(frame)
@@ -168,6 +171,8 @@ class ModuleHooks:
             engine.snapshots.add(snapshot)
         if breakpoint_modules is not None:
             state.watch(snapshot, breakpoint_modules)
+        active.hook_frame = caller
+        engine.lines.update()
         engine.tell(lambda observer: observer.root_began(call, tree))
         return active
 

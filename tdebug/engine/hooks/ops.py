@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from tdebug.engine.control.op_lines import QUERIES, TENSOR_ATTRIBUTES, TO_PYTHON
 from tdebug.engine.engine import Engine
 from tdebug.engine.state import RECORD, ActiveCall, LoopPhase, ThreadState
 from tdebug.recording.log import Event
@@ -16,23 +17,9 @@ from tdebug.recording.structure import freeze, tensors_in, values_in
 from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import is_distributed_file, user_frame
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These take numbers out of a tensor, so they are recorded though they return none.
-_TO_PYTHON = _names("item tolist numpy __array__ __bool__ __float__ __int__ __index__ equal allclose")
-_TENSOR_ATTRIBUTES = _names("T mT H mH data real imag")
-_QUERIES = _names(
-    """size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex ndimension data_ptr
-    untyped_storage __len__ __hash__ __set__ __delete__ __repr__ __format__ __reduce_ex__ __deepcopy__ __setstate__
-    retain_grad _set_grad_enabled _make_subclass _parse_to device _is_view _record_function_enter_new
-    _record_function_exit"""
-)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _names(_AUGMENTED))}
-_TRANSFERS = _names("to copy_ type")
+_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
+_TRANSFERS = {"to", "copy_", "type"}
 
 
 class OpTracer(TorchFunctionMode):
@@ -49,11 +36,11 @@ class OpTracer(TorchFunctionMode):
         name = getattr(func, "__name__", "op")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-            if name not in _TENSOR_ATTRIBUTES:
+            if name not in TENSOR_ATTRIBUTES:
                 return func(*args, **kwargs)
         engine = self._engine
         state = engine.threads.state
-        if name in _QUERIES or state.capture is not RECORD or state.unrecorded_depth or state.in_op or not engine.mode:
+        if name in QUERIES or state.capture is not RECORD or state.unrecorded_depth or state.in_op or not engine.mode:
             return func(*args, **kwargs)
         active = None
         written: list[Tensor] = []
@@ -128,7 +115,10 @@ class OpTracer(TorchFunctionMode):
             if caller.f_code.co_filename.endswith("grad_scaler.py"):
                 op.scales_loss, op.notes = True, ("scales the loss",)
         active = ActiveCall(op, None, args, kwargs, frame)
-        if engine.controller.breakpoints and state.starts_line(frame) and engine.extra_run is None:
+        if engine.lines.on:
+            engine.lines.call_began(op, frame)
+        may_break = engine.controller.breakpoints and engine.extra_run is None
+        if may_break and engine.lines.starts_line(frame, state.starts_line(frame), has_run=False):
             event = Event(op.id, "forward", "before", None, True)
             if stop := engine.controller.judge(event, op, active):
                 engine.recording.events.append(event)
@@ -146,16 +136,18 @@ class OpTracer(TorchFunctionMode):
             source = _source_in_flight(active) if op.name in _TRANSFERS else None
             engine.recorder.finish_op(op, active.output, written, source)
         op.done = True
-        if not (values_in(op.result) or op.name in _TO_PYTHON):
+        if not (values_in(op.result) or op.name in TO_PYTHON):
             engine.recording.retract(op)
             return
         if starts_line := state.starts_line(active.frame):
             state.line_started()
+        if engine.lines.on:
+            starts_line = engine.lines.starts_line(active.frame, starts_line, has_run=True)
         engine.emit(Event(op.id, "forward", "after", None, starts_line), op, active)
 
 
 def _adds_to_graph(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not torch.is_grad_enabled() or name in _TO_PYTHON or name in _TENSOR_ATTRIBUTES:
+    if not torch.is_grad_enabled() or name in TO_PYTHON or name in TENSOR_ATTRIBUTES:
         return False
     with internals.unobserved():
         differentiable = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))

@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import torch
@@ -12,6 +12,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout, Stats
 from tdebug.protocol.views import Diagnosis, Finding, SkippedCheck
 from tdebug.recording import log
+from tdebug.recording.lines import Activation, Lines, Visit
 from tdebug.recording.tdb import schema
 from tdebug.recording.tdb.container import Reader
 from tdebug.recording.tdb.nesting import unpack
@@ -69,6 +70,7 @@ def _saved(index: schema.Index, reader: Reader) -> Saved:
     recording.top_level, recording.dropped, recording.guessed_inputs = index.top, index.dropped, index.guessed_inputs
     recording.loss, recording.next_call = _optional(index.loss, values), max(recording.calls, default=-1) + 1
     _check_calls(recording)
+    recording.lines = _lines(index, values)
     for each in recording.calls.values():  # The first release had these notes in place of the fields.
         each.scales_loss |= each.notes == ("scales the loss",)
         each.incomplete |= any(note.startswith(("only watched", "recording began part")) for note in each.notes)
@@ -97,6 +99,22 @@ def _check_calls(recording: log.Recording) -> None:
             raise ValueError(f"call {call.id} lists another's child")
     if unknown := {*recording.top_level, *(event.call for event in recording.events)} - calls.keys():
         raise ValueError(f"there is no call {min(unknown)}")
+
+
+def _lines(index: schema.Index, values: list[Value]) -> Lines:
+    def unpacked(variables: dict[str, Any]) -> dict[str, Any]:
+        return {name: unpack(item, values) for name, item in variables.items()}
+
+    lines = Lines()
+    for row in index.activations:
+        if row.caller is not None and -row.caller >= row.id:
+            raise ValueError(f"frame {row.id} is older than its caller")
+        lines.add_activation(recast(Activation, row, variables=unpacked(row.variables)))
+    for visit in index.visits:
+        if -visit.id <= lines.activations[visit.activation].id:
+            raise ValueError(f"line {visit.line} is older than its frame")
+        lines.add_visit(recast(Visit, visit, changes=unpacked(visit.changes)))
+    return lines
 
 
 def _optional(number: int | None, values: list[Value]) -> Value | None:

@@ -32,6 +32,7 @@ class Saved:
         files |= {call.module.file for call in recording.calls.values() if call.module}
         files |= {module.file for model in recording.models for module in model.modules}
         files |= {finding.file for finding in findings} | {backward_pass.file for backward_pass in recording.passes}
+        files |= {activation.file for activation in recording.lines.activations.values()}
         files.add(recording.failure.file if recording.failure else None)
         files.add(self.scene.line[0] if self.scene.line else None)
         return set(filter(None, files))

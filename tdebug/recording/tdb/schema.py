@@ -13,6 +13,7 @@ from tdebug.recording.steps import ROW
 Frozen = Any  # Nested arguments, as `nesting.pack` writes them.
 Shape = tuple[int, ...]
 Edge = tuple[int, int]
+Span = tuple[int, int, int, int]
 
 
 class Block(Struct, array_like=True, gc=False):
@@ -167,6 +168,38 @@ class Failure(Struct):
     cause: Literal["", "device", "out_of_memory"] = ""
     exact: bool = True
     unreduced: list[str] = []
+    span: Span | None = None
+
+
+class Activation(Struct, gc=False):
+    id: int
+    function: str
+    file: str
+    line: int
+    call: int | None
+    caller: int | None
+    indirect: bool
+    is_forward: bool
+    joined: bool
+    variables: dict[str, Frozen]
+    visits: list[int]
+    done: bool
+
+
+class Visit(Struct, array_like=True, gc=False):
+    id: int
+    activation: int
+    line: int
+    last_line: int
+    position: int | None
+    changes: dict[str, Frozen]
+    deleted: tuple[str, ...]
+    shown: tuple[str, ...]
+    calls: dict[int, Span | None]
+    op_lines: tuple[int, ...]
+    callees: list[int]
+    ends_loop: bool
+    done: bool
 
 
 class Model(Struct):
@@ -266,6 +299,9 @@ class Scene(Struct, kw_only=True):
     gradient_norms: list[tuple[int, float, float, float]] = []
     timeline: Timeline | None = None
     fingerprints: Fingerprints | None = None
+    visit: int | None = None  # For a stop at a line.
+    line_ended: bool = False
+    frames: list[int] = []  # The visits that were running, innermost first.
 
 
 class Index(Struct, kw_only=True):
@@ -291,3 +327,5 @@ class Index(Struct, kw_only=True):
     extras: dict[str, int]
     checked: list[str] = []  # The kinds of finding that were looked for.
     skipped: list[tuple[str, str]] = []  # Those that were not, each with the reason.
+    activations: list[Activation] = []
+    visits: list[Visit] = []

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.recording import log
+from tdebug.recording.lines import Activation, Lines, Visit
 from tdebug.recording.tdb import schema
 from tdebug.recording.tdb.container import Writer
 from tdebug.recording.tdb.nesting import pack
@@ -186,6 +187,16 @@ class _Tables:
         parameters = {name: self._value(value) for name, value in model.parameters.items()}
         return schema.Model(model.name, list(map(self._module, model.modules)), parameters)
 
+    def _variables(self, variables: dict[str, Any], call: int | None) -> dict[str, Any]:
+        """A script's own strings stay out of the file, as they may be keys or passwords."""
+        return {name: pack(item, self._value, keeps_text=call is not None) for name, item in variables.items()}
+
+    def _activation(self, activation: Activation) -> schema.Activation:
+        return recast(schema.Activation, activation, variables=self._variables(activation.variables, activation.call))
+
+    def _visit(self, lines: Lines, visit: Visit) -> schema.Visit:
+        return recast(schema.Visit, visit, changes=self._variables(visit.changes, lines.activation_of(visit).call))
+
     def index(self, saved: Saved) -> schema.Index:
         """All but the values and their blocks."""
         recording, diagnosis = saved.recording, saved.diagnosis
@@ -215,5 +226,7 @@ class _Tables:
             scene=saved.scene,
             event=recast(schema.Event, saved.event) if saved.event else None,
             fault=msgspec.convert(saved.fault, schema.Finding | None, from_attributes=True),
+            activations=list(map(self._activation, recording.lines.activations.values())),
+            visits=[self._visit(recording.lines, visit) for visit in recording.lines.visits.values()],
             extras={name: self._value(value) for name, value in saved.extras.items()},
         )

@@ -39,11 +39,13 @@ class LineTrace:
             sys.settrace(self._trace)
 
     def stop(self) -> None:
-        if self._on and sys.gettrace() == self._trace:
+        if sys.gettrace() == self._trace:
             sys.settrace(None)
         self._on = False
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if not self._on:
+            self.stop()  # Another may have been in its place then, and has now put it back.
         if not (self._on and is_user_file(frame.f_code.co_filename)):
             return None
         with internals.unobserved():

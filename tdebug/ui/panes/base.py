@@ -24,12 +24,14 @@ Reply = TypeVar("Reply")
 class Selection:
     """What the user is looking at. Every pane follows it."""
 
-    call: int | None = None  # The call under the cursor.
+    call: int | None = None  # The call under the cursor, or the visit to a line.
     unreached: str = ""  # Or the module under the cursor, if it has not been called yet.
     pinned: TensorInfo | None = None  # A tensor that a command named.
     preferred: str = ""  # The name of the tensor that the user chose. It carries over to the next call.
     names: tuple[str, ...] = ()  # The tensors on offer, as last drawn.
     shown: int = 0  # The one of those that is showing.
+    variables: bool = False  # Offer the frame's variables, and not the call's tensors.
+    opened: bool = False  # Offer the tensors in large containers too.
 
     def of_call(self, call: int | None, unreached: str = "") -> "Selection":
         return replace(self, call=call, unreached=unreached, pinned=None)
@@ -71,6 +73,7 @@ class PaneHost(Protocol):
     """What a pane may ask of the screen around it."""
 
     selection: Selection
+    source_is_large: bool
     run_command: Callable[[str], None]
 
     def go_to_call(self, call: int) -> None: ...

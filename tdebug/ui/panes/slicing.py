@@ -24,9 +24,9 @@ class TensorChoice(NamedTuple):
 
 
 @lru_cache(1)
-def _describe(connection: Connection, revision: int, call: int | None) -> CallDetail:
+def _describe(connection: Connection, revision: int, call: int | None, variables: bool, opened: bool) -> CallDetail:
     """The revision is only there as part of the cache's key."""
-    return connection.ask(requests.Describe(call))
+    return connection.ask(requests.Describe(call, variables, opened))
 
 
 def choose_tensor(snapshot: Snapshot[Any]) -> TensorChoice:
@@ -35,7 +35,9 @@ def choose_tensor(snapshot: Snapshot[Any]) -> TensorChoice:
     if selection.unreached:
         raise Refusal(f"{selection.unreached} has not been reached. Press u to run to it, or b to set a breakpoint.")
     try:
-        detail = _describe(snapshot.connection, snapshot.status.revision, selection.call)
+        detail = _describe(
+            snapshot.connection, snapshot.status.revision, selection.call, selection.variables, selection.opened
+        )
     except Refusal:
         if pinned is None:
             raise
@@ -44,11 +46,15 @@ def choose_tensor(snapshot: Snapshot[Any]) -> TensorChoice:
     if pinned and not any(each.name == pinned.name for each in tensors):
         tensors.append(pinned)
     if not tensors:
-        raise Refusal("this call has no tensors")
+        others = "  ".join([*detail.closed, *detail.others])
+        raise Refusal(
+            f"{detail.title} has no tensors here\n{others}" if detail.of_frame else "this call has no tensors"
+        )
     names = tuple(each.name for each in tensors)
     wanted = [pinned.name if pinned else selection.preferred]
     if stop is not None and stop.phase == "backward" and stop.call == selection.call:
         wanted.append("grad_out")
+    wanted.append(detail.newest)
     first_output = next((number for number, each in enumerate(tensors) if each.role == "out"), 0)
     shown = next((names.index(name) for name in wanted if name in names), first_output)
     return TensorChoice(detail, tensors, replace(selection, names=names, shown=shown))
@@ -105,6 +111,12 @@ State = TypeVar("State", bound=SliceState)
 class SlicePane(Pane[State]):
     def action_step_tensor(self, step: int) -> None:
         self.host.selection = self.host.selection.of_tensor(self.host.selection.shown + step)
+
+    def action_toggle_variables(self) -> None:
+        self.host.selection = replace(self.host.selection, variables=not self.host.selection.variables)
+
+    def action_toggle_containers(self) -> None:
+        self.host.selection = replace(self.host.selection, opened=not self.host.selection.opened)
 
     def action_next_axis(self) -> None:
         position = self.state.position

@@ -130,9 +130,10 @@ def _gap(snapshot: Snapshot[TensorState]) -> list[Text]:
 
 def _with_table(title: list[Text], snapshot: Snapshot[TensorState], choice: TensorChoice) -> Part:
     width, height, shown = snapshot.width, snapshot.height, choice.selection.shown
-    lines = title + tensors.call_notes(choice.detail, width)[: max(1, height // 8)]
+    of_frame = choice.detail.of_frame
+    lines = title + tensors.call_notes(choice.detail, width)[: max(1, height // (5 if of_frame else 8))]
     heading, *rows = tensors.table(choice.tensors, width, shown)
-    table = replace(snapshot.state.table, row=shown).fitted(len(rows), max(2, (height - 5) // 3))
+    table = replace(snapshot.state.table, row=shown).fitted(len(rows), max(2, (height - 5) // (2 if of_frame else 3)))
     if len(table.visible) < len(rows):
         heading = Text.assemble((f"  {shown + 1}/{len(rows)}".ljust(9), DIM), heading[9:])
     state = replace(snapshot.state, table=table, table_line=len(lines) + 1)
