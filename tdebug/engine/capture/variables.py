@@ -32,14 +32,17 @@ class FrameRecorder:
         code, module = frame.f_code, call.module if call else None
         self._tracker, self._recording, self.lines = recorder.tracker, recorder.recording, recorder.recording.lines
         self._known = {name: self._freeze(item, copies=False) for name, item in variables_of(frame).items()}
+        is_forward = bool(module and (module.file, module.line) == (code.co_filename, code.co_firstlineno))
+        # Python 3.10 does not know the class of a method.
+        owner = f"{module.classes[0]}." if module and is_forward and code.co_name == "forward" else ""
         self.activation = Activation(
             id=next(_ids),
-            function=getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2],
+            function=getattr(code, "co_qualname", owner + code.co_name).rpartition("<locals>.")[2],
             file=code.co_filename,
             line=code.co_firstlineno,
             call=call.id if call else None,
             caller=caller.id if caller else None,
-            is_forward=bool(module and (module.file, module.line) == (code.co_filename, code.co_firstlineno)),
+            is_forward=is_forward,
             joined=joined,
             variables=dict(self._known),
         )

@@ -23,7 +23,7 @@ from tdebug.recording.patterns import is_file
 from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import is_model_file, is_tdebug_file, is_torch_file, is_user_file, span_of, user_frame
 
-VISIT_LIMIT = 50_000
+VISIT_LIMIT = 20_000
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")  # These count as part of the line that holds them.
 _COMPILER, _CHECKPOINT = os.sep + "_dynamo" + os.sep, os.sep + "checkpoint.py"
 
