@@ -78,14 +78,15 @@ def _annotations(values: list[Variable], named: bool = False) -> Iterator[Text]:
 
 
 def _folded(code: Text, width: int) -> list[Text]:
-    """It breaks at a space where there is one, and goes on further in."""
-    indent = " " * min(len(code.plain) - len(code.plain.lstrip()) + 4, width // 3)
+    """It breaks between words where it can, and goes on further in."""
+    indent = " " * min(len(code.plain) - len(code.plain.lstrip()) + 2, width // 3)
     rows = []
     while code.cell_len > width:
         end = next(end for end in range(min(len(code), width), 0, -1) if cell_len(code.plain[:end]) <= width)
-        space = code.plain.rfind(" ", max(len(indent) + 1, end // 2), end + 1)
-        rows.append(code[: space if space > 0 else end])
-        code = Text(indent).append_text(code[space + 1 if space > 0 else end :])
+        places = (code.plain.rfind(mark, max(len(indent) + 1, end // 2), end + (mark == " ")) for mark in " .([")
+        end = next((place for place in places if place > 0), end)
+        rows.append(code[:end])
+        code = Text(indent).append_text(code[end + (code.plain[end] == " ") :])
     return [*rows, code]
 
 

@@ -59,8 +59,9 @@ def evaluation_lines(result: Evaluation, width: int, named: bool = False) -> lis
 
 def table(tensors: list[TensorInfo], width: int, chosen: int | None = None) -> list[Text]:
     """A heading, then a row for each tensor. Narrow panes lose whole columns."""
-    kinds = min(max((len(signature(info.layout)) for info in tensors), default=6), max(8, width - 22))
-    names = min(max((len(info.name) for info in tensors), default=4), max(11, (width - kinds) // 3))
+    longest = max((len(info.name) for info in tensors), default=4)
+    kinds = min(max((len(signature(info.layout)) for info in tensors), default=6), max(8, width - 3 - min(longest, 11)))
+    names = min(longest, max(11, (width - kinds) // 3))
     figures = {name: [figure(getattr(info.stats, name, None)) for info in tensors] for name in _FIGURES}
     cells = {name: 1 + max([len(name), *map(len, texts)]) for name, texts in figures.items()}
     room = width - names - kinds - 3
