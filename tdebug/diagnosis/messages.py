@@ -9,6 +9,7 @@ from tdebug.diagnosis.analysis.axes import size_history
 from tdebug.diagnosis.analysis.lineage import input_name
 from tdebug.diagnosis.analysis.magnitudes import Suspect
 from tdebug.diagnosis.analysis.ops import facts, operands
+from tdebug.diagnosis.analysis.roles import AxisRoles
 from tdebug.protocol.views import Finding, Severity
 from tdebug.recording.log import Call, Pass, Recording
 from tdebug.recording.values import Value
@@ -149,6 +150,16 @@ def origin(recording: Recording, value: Value, reader: Call | None) -> str:
         file = recording.lines.activation_of(visit).file
         return f"`{name}`" + (f" (line {visit.line})" if reader and reader.file == file else at_line(file, visit.line))
     return f"the result of {place(producer)}" if producer else "a tensor made outside the recorded ops"
+
+
+def axis_name(roles: AxisRoles, value: Value, number: int) -> str:
+    """Such as `axis 1 (position)`."""
+    role = roles.names(value)[number]
+    return f"axis {number} ({role})" if role else f"axis {number}"
+
+
+def axis_names(roles: AxisRoles, value: Value) -> str:
+    return f"({', '.join(name or '?' for name in roles.names(value))})"
 
 
 def size_origin(recording: Recording, reader: Call, value: Value, number: int) -> str:

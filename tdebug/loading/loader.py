@@ -28,6 +28,7 @@ from tdebug.loading.weights.checkpoint import Checkpoint, load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
 from tdebug.tensors import devices
 from tdebug.tensors.frames import is_user_file
+from tdebug.tensors.unfilled import AllocationWatch
 
 
 @dataclass
@@ -60,7 +61,7 @@ def load(
     notes: list[str] = []
     _seed(options.seed)
     with fresh_imports(options.target, notes):
-        with while_building or contextlib.nullcontext():
+        with AllocationWatch(), while_building or contextlib.nullcontext():
             opened = _open(options, notes, report)
             model = opened.built.model
             device = _device(options.device)  # only now, since the file may import the package that adds the device

@@ -32,6 +32,7 @@ class ModuleInfo(Struct, kw_only=True):
     file: str = ""  # Where `forward` is defined.
     line: int = 0
     settings: str = ""
+    slots: tuple[str, ...] = ()  # Its other paths, if it is registered more than once.
 
 
 class Call(Struct, gc=False):

@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from tdebug.diagnosis import diagnose
 from tdebug.diagnosis.rules.model import no_gradient
+from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
 from tdebug.engine.replay.rerun import Rerun
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.views import Diagnosis, Finding
 from tdebug.recording.log import Call, Pass
+from tdebug.tensors import internals
 from tdebug.tensors.statistics import all_finite
+from tdebug.tensors.unfilled import AllocationWatch
 from tdebug.training.readings import gradients_of
 
 # Root calls before the first backward pass, beyond which the script is evaluating or collecting data.
@@ -32,7 +35,16 @@ class FirstBatch(Observer):
         # Notes that another loss may disprove, and the parameters that have yet to get a gradient.
         self._doubts: list[Finding] = []
         self._waiting: list[weakref.ref[Tensor]] = []
+        self._allocations = AllocationWatch()
+        internals.place_mode(self._allocations, True)
         self._begin()
+
+    def root_began(self, call: Call, tree: ModuleTree) -> None:
+        self.released()
+
+    def released(self) -> None:
+        if internals.has_mode(self._allocations):
+            internals.place_mode(self._allocations, False)
 
     def _begin(self) -> None:
         self._recording = self._engine.settings.record = True

@@ -58,16 +58,36 @@ def consumed_axes(op: Call, value: Value) -> list[int]:
 
 
 def _contracted_axes(op: Call, value: Value) -> list[int]:
-    rank, factors = len(value.layout.shape), operands(op)[::-1] if is_reflected(op) else operands(op)
+    rank, factors = len(value.layout.shape), _factors(op)
+    if value not in factors:
+        return []
     if facts(op).axes is Axes.MULTIPLIED:
         return [rank - 1 if value is factors[0] else max(0, rank - 2)]
+    given, result = _letters(op) or ([[]] * len(factors), [])
+    return [axis for axis, letter in enumerate(given[factors.index(value)]) if letter not in result]
+
+
+def _factors(op: Call) -> list[Value]:
+    """Without what `addmm` adds."""
+    return operands(op)[::-1] if is_reflected(op) else operands(op)[-2:] if is_op(op, Op.ADD) else operands(op)
+
+
+def _letters(op: Call) -> tuple[list[list[str]], list[str]] | None:
+    """An einsum's name for each axis of each operand, and of its result. Those of `...` are numbered from the right."""
     equation = argument(op, "equation")
     if not isinstance(equation, str):
-        return []
-    given, _, result = equation.replace(" ", "").partition("->")
-    before, _, after = given.split(",")[factors.index(value)].partition("...")
-    letters = [*enumerate(before), *enumerate(after, rank - len(after))]
-    return [axis for axis, letter in letters if (letter not in result if "->" in equation else given.count(letter) > 1)]
+        return None
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
+
+    def spelled(term: str, rank: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        return [*before, *map(str, reversed(range(rank - len(before + after) if dots else 0))), *after]
+
+    named = [spelled(term, len(value.layout.shape)) for term, value in zip(given.split(","), operands(op))]
+    made = len(op.outputs()[0].layout.shape) if op.outputs() else 0
+    return (named, spelled(result, made)) if len(named) == len(operands(op)) else None
 
 
 def subscript_axes(index: Any, rank: int) -> list[tuple[Any, int]]:
@@ -96,7 +116,7 @@ def _is_int(part: Any) -> bool:
 
 def source_axes(op: Call, axis: Axis) -> list[Axis] | None:
     """The operands' axes that became this one. Empty if the op made it, and None if that is not known."""
-    follow, given = _FOLLOW.get(facts(op).axes), data_operands(op)
+    follow, given = _FOLLOW.get(facts(op).axes), data_operands(op) or operands(op)
     return follow(op, given[0], axis) if follow and given else None
 
 
@@ -158,11 +178,35 @@ def _new_channels(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
 
 
 def _multiplied(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
-    pair = operands(op)[::-1] if is_reflected(op) else operands(op)
+    pair = _factors(op)
     if len(pair) != 2 or any(len(value.layout.shape) < 2 for value in pair):
         return None
     back = len(axis.value.layout.shape) - axis.number
     return _from_right({1: pair[1:], 2: pair[:1]}.get(back, pair), axis)
+
+
+def _lettered(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
+    if (letters := _letters(op)) is None or axis.number >= len(letters[1]):
+        return None
+    pairs = zip(operands(op), letters[0])
+    return [Axis(value, n) for value, own in pairs for n, letter in enumerate(own) if letter == letters[1][axis.number]]
+
+
+def _looked_up(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
+    indices = tensor_argument(op, "input")
+    if indices is None or axis.number == len(axis.value.layout.shape) - 1:
+        return None if indices is None else []
+    return [Axis(indices, axis.number)] if indices.layout.shape[axis.number : axis.number + 1] == (axis.size,) else None
+
+
+def _attended(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
+    is_last = axis.number == len(axis.value.layout.shape) - 1
+    return _from_right([(tensor_argument(op, "value") if is_last else None) or source], axis)
+
+
+def _sequenced(op: Call, source: Value, axis: Axis) -> list[Axis] | None:
+    is_first = axis.value is op.outputs()[0] and len(source.layout.shape) == len(axis.value.layout.shape)
+    return _new_features(op, source, axis) if is_first else None
 
 
 _FOLLOW: dict[Axes, Callable[[Call, Value, Axis], list[Axis] | None]] = {
@@ -175,6 +219,10 @@ _FOLLOW: dict[Axes, Callable[[Call, Value, Axis], list[Axis] | None]] = {
     Axes.NEW_FEATURES: _new_features,
     Axes.NEW_CHANNELS: _new_channels,
     Axes.MULTIPLIED: _multiplied,
+    Axes.LETTERED: _lettered,
+    Axes.LOOKED_UP: _looked_up,
+    Axes.ATTENDED: _attended,
+    Axes.SEQUENCED: _sequenced,
 }
 
 

@@ -10,6 +10,7 @@ from tdebug.diagnosis.analysis.lineage import LINEAGE_LIMIT, Through, is_among
 from tdebug.diagnosis.analysis.op_table import LAYERS, MOVES, Op
 from tdebug.diagnosis.analysis.ops import is_op, operands
 from tdebug.diagnosis.analysis.reading import norm_of
+from tdebug.diagnosis.analysis.roles import AxisRoles
 from tdebug.recording.gradients import grad_in, gradient_of
 from tdebug.recording.log import Call, Pass, Recording
 from tdebug.recording.values import Value
@@ -59,6 +60,15 @@ class DataflowIndex:
         self.finished = any(event.phase == "done" for event in recording.events[-1:])
         losses = [*(backward.loss for backward in self.passes if not backward.guessed), recording.loss]
         self.losses: list[Value] = [loss for loss in losses if loss]
+
+    @cached_property
+    def roles(self) -> AxisRoles:
+        return AxisRoles(self.recording, min(self.recording.calls, default=0)).follow(self.recording.next_call)
+
+    @cached_property
+    def given(self) -> set[Value]:
+        """The roots' inputs."""
+        return {value for root in self.roots for value in root.inputs()}
 
     def is_scaled(self, backward: Pass) -> bool:
         """Whether GradScaler multiplied the loss, in which case gradients are meant to be huge, and may overflow."""

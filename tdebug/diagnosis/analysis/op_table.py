@@ -81,6 +81,8 @@ class Op(Flag):
     TRANSPOSED = auto()
     SEQUENCE_FIRST = auto()
     RANGE = auto()
+    COUNTING = auto()  # Over ones, it gives a range.
+    NOISE = auto()  # A factory of random numbers.
     UNINITIALISED = auto()
     TO_ARRAY = auto()
     PAIRED = auto()  # A loss of each element against a target's, with which it broadcasts.
@@ -109,6 +111,10 @@ class Axes(Enum):
     NEW_FEATURES = auto()  # The weight decides the last axis.
     NEW_CHANNELS = auto()  # The weight decides the axis before the spatial ones.
     MULTIPLIED = auto()  # The rows of the first operand, and the columns of the second.
+    LETTERED = auto()  # As its equation says.
+    LOOKED_UP = auto()  # Those of its indices, and then a new one.
+    ATTENDED = auto()  # Those of its queries, but for the last, which is that of its values.
+    SEQUENCED = auto()  # Its first result is as with NEW_FEATURES.
 
 
 class Bound(Enum):
@@ -149,7 +155,7 @@ class OpFacts:
 
 TABLE: dict[str, OpFacts] = {}
 _AXES_OF_CATEGORY = {
-    ELEMENTWISE | Op.SOFTMAX | Op.NORM | Op.SCAN | Op.JOIN: Axes.ALIGNED,
+    ELEMENTWISE | Op.SOFTMAX | Op.NORM | Op.SCAN | Op.JOIN | Op.POOL: Axes.ALIGNED,
     Op.RESHAPE: Axes.REGROUPED,
     Op.PERMUTE: Axes.PERMUTED,
     Op.REDUCTION: Axes.REDUCED,
@@ -239,7 +245,8 @@ _row(
 _row("narrow split chunk tensor_split expand=broadcast_to repeat=tile flip roll", Op.SELECT, axes=Axes.ALIGNED)
 _row("expand_as", Op.SELECT, axes=Axes.ALIGNED, unread=("other",))
 _row("select unbind", Op.SELECT, axes=Axes.REDUCED)
-_row("diagonal diag repeat_interleave", Op.SELECT)
+_row("diagonal diag", Op.SELECT)
+_row("repeat_interleave", Op.SELECT, axes=Axes.ALIGNED)
 _row("gather index_select", Op.SELECT, axes=Axes.ALIGNED, indices=_ALONG_AXIS)
 _row("take_along_dim", Op.SELECT, axes=Axes.ALIGNED, indices=_WRAPPING, renames=(("indices", "index"),))
 _row("take", Op.SELECT, indices=_WRAPPING)
@@ -271,7 +278,8 @@ _row(
     "prod median nanmedian mode kthvalue quantile nanquantile all any count_nonzero is_all_true is_any_true",
     Op.REDUCTION,
 )
-_row("topk sort argsort cumsum cumprod cummax cummin logcumsumexp", Op.SCAN)
+_row("cumsum", Op.SCAN | Op.COUNTING)
+_row("topk sort argsort cumprod cummax cummin logcumsumexp", Op.SCAN)
 _row("multinomial", Op.SCAN | Op.RANDOM, bounded=("input",), limits=(0, math.inf))
 
 _row("softmax", Op.SOFTMAX | Op.EXPECTS_LOGITS)
@@ -287,15 +295,18 @@ _row("linear", Op.LINEAR)
 _row("conv1d conv2d conv3d", Op.CONVOLUTION | Op.CHANNELS_FIRST)
 _row("conv_transpose1d conv_transpose2d conv_transpose3d", Op.CONVOLUTION | Op.CHANNELS_FIRST | Op.TRANSPOSED)
 _row("matmul=linalg_matmul=rmatmul mm bmm mv dot", Op.PRODUCT, axes=Axes.MULTIPLIED)
-_row("addmm baddbmm", Op.PRODUCT | Op.ADD)
-_row("einsum tensordot inner outer cdist", Op.PRODUCT)
+_row("addmm baddbmm", Op.PRODUCT | Op.ADD, axes=Axes.MULTIPLIED)
+_row("einsum", Op.PRODUCT, axes=Axes.LETTERED)
+_row("tensordot inner outer cdist", Op.PRODUCT)
 for _rank in "123":
     _row(f"max_pool{_rank}d avg_pool{_rank}d adaptive_max_pool{_rank}d adaptive_avg_pool{_rank}d", Op.POOL)
-_row("embedding embedding_bag", Op.EMBEDDING, indices=Indices("input", Bound.ROWS), renames=(("indices", "input"),))
-_row("one_hot", Op.EMBEDDING, indices=Indices("input", Bound.NUM_CLASSES))
-_row("lstm gru rnn_tanh rnn_relu", Op.RECURRENT | Op.SEQUENCE_FIRST)
-_row("scaled_dot_product_attention", Op.ATTENTION)
-_row("multi_head_attention_forward", Op.ATTENTION | Op.SEQUENCE_FIRST)
+_ROWS = Indices("input", Bound.ROWS)
+_row("embedding embedding_bag", Op.EMBEDDING, axes=Axes.LOOKED_UP, indices=_ROWS, renames=(("indices", "input"),))
+_row("pad interpolate pixel_shuffle pixel_unshuffle glu", Op.UNKNOWN, axes=Axes.ALIGNED)
+_row("one_hot", Op.EMBEDDING, axes=Axes.LOOKED_UP, indices=Indices("input", Bound.NUM_CLASSES))
+_row("lstm gru rnn_tanh rnn_relu", Op.RECURRENT | Op.SEQUENCE_FIRST, axes=Axes.SEQUENCED)
+_row("scaled_dot_product_attention", Op.ATTENTION, axes=Axes.ATTENDED)
+_row("multi_head_attention_forward", Op.ATTENTION | Op.SEQUENCE_FIRST, axes=Axes.SEQUENCED)
 _row("triu tril fill_diagonal", Op.MATRIX, axes=Axes.ALIGNED)
 _row("trace inverse linalg_inv linalg_solve linalg_cholesky det linalg_det logdet linalg_slogdet", Op.MATRIX)
 _row("svd linalg_svd linalg_eig linalg_eigh", Op.MATRIX | Op.DECOMPOSITION)
@@ -308,8 +319,8 @@ _row("cross_entropy", Op.LOSS | Op.CLASS_LOSS | Op.EXPECTS_LOGITS, indices=_LABE
 _row("nll_loss", Op.LOSS | Op.CLASS_LOSS | Op.EXPECTS_LOG_PROBABILITIES, indices=_LABELS)
 _row("multi_margin_loss", Op.LOSS, indices=_LABELS)
 
-_row("zeros ones full eye rand randn randint zero new_zeros new_ones new_full", Op.FACTORY)
-_row("zeros_like ones_like full_like rand_like randn_like randint_like", Op.FACTORY)
+_row("zeros ones full eye zero new_zeros new_ones new_full zeros_like ones_like full_like", Op.FACTORY)
+_row("rand randn randint rand_like randn_like randint_like", Op.FACTORY | Op.NOISE)
 _row("empty empty_like empty_strided new_empty new_empty_strided", Op.FACTORY | Op.UNINITIALISED)
 _row("arange linspace logspace", Op.FACTORY | Op.RANGE)
 _row("tensor as_tensor asarray", Op.COPY | Op.FROM_DATA, arguments=("data",))

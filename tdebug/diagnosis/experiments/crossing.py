@@ -38,43 +38,20 @@ class Crossing:
     scrambles: bool = False  # A reshape that moved elements into other samples' rows.
 
 
-class OpLog(TorchFunctionMode):
-    """Keeps each op's first float result, and finds the recorded call that it repeats."""
+class RepeatedOps(TorchFunctionMode):
+    """For a call that is made again: finds the recorded call that each op repeats."""
 
-    def __init__(self, index: DataflowIndex, root: Call, batch_size: int) -> None:
+    def __init__(self, index: DataflowIndex, root: Call) -> None:
         super().__init__()
-        self.entries: list[Entry] = []
-        self._root, self._batch_size, self._room = root, batch_size, LOG_ELEMENTS
+        self._root = root
         self._recorded: dict[tuple[str | None, int | None, str], list[Call]] = defaultdict(list)
         self._times: Counter[tuple[str | None, int | None, str]] = Counter()
         for op in index.ops:
             if index.root_of[op.id] is root:
                 self._recorded[op.file, op.line, op.name if op.kind == "op" else ""].append(op)
-        self._share = min(ENTRY_ELEMENTS, LOG_ELEMENTS // (1 + sum(map(len, self._recorded.values()))))
+        self.share = min(ENTRY_ELEMENTS, LOG_ELEMENTS // (1 + sum(map(len, self._recorded.values()))))
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        for tensor in tensors_in(result)[:1] if self._room > 0 else ():
-            call = self._find(name)
-            kinds = (facts(call) if call and call.kind == "op" else facts_named(name)).kinds
-            if is_ordinary(tensor) and tensor.is_floating_point() and not kinds & Op.UNINITIALISED:
-                sample = self._thinned(tensor)
-                self._room -= sample.numel()
-                self.entries.append(Entry(kinds, call, tuple(tensor.shape), sample.to("cpu", copy=True)))
-        return result
-
-    def _thinned(self, tensor: Tensor) -> Tensor:
-        """The last axes are thinned first, and one that may hold the samples is left whole."""
-        for axis, size in reversed(list(enumerate(tensor.shape))):
-            if tensor.numel() > self._share and size != self._batch_size:
-                step = min(math.ceil(tensor.numel() / self._share), max(1, size // 4))
-                tensor = tensor[(*[slice(None)] * axis, slice(None, None, step))]
-        return tensor
-
-    def _find(self, name: str) -> Call | None:
+    def find(self, name: str) -> Call | None:
         """By its line and name, and by how often those have come up. An untraced module has no name to go by."""
         for file, line in self._lines():
             for word in (name, ""):
@@ -89,6 +66,38 @@ class OpLog(TorchFunctionMode):
             yield frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
         yield self._root.file, self._root.line  # With no code of the user's above them, ops have the root's line.
+
+
+class OpLog(RepeatedOps):
+    """Keeps each op's first float result."""
+
+    def __init__(self, index: DataflowIndex, root: Call, batch_size: int) -> None:
+        super().__init__(index, root)
+        self.entries: list[Entry] = []
+        self._batch_size, self._room = batch_size, LOG_ELEMENTS
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        for tensor in tensors_in(result)[:1] if self._room > 0 else ():
+            call = self.find(name)
+            kinds = (facts(call) if call and call.kind == "op" else facts_named(name)).kinds
+            if is_ordinary(tensor) and tensor.is_floating_point() and not kinds & Op.UNINITIALISED:
+                sample = thinned(tensor, self.share, self._batch_size)
+                self._room -= sample.numel()
+                self.entries.append(Entry(kinds, call, tuple(tensor.shape), sample.to("cpu", copy=True)))
+        return result
+
+
+def thinned(tensor: Tensor, limit: int, whole: int = 0) -> Tensor:
+    """The last axes are thinned first, and one of the size `whole` is left as it is."""
+    for axis, size in reversed(list(enumerate(tensor.shape))):
+        if tensor.numel() > limit and size != whole:
+            step = min(math.ceil(tensor.numel() / limit), max(1, size // 4))
+            tensor = tensor[(*[slice(None)] * axis, slice(None, None, step))]
+    return tensor
 
 
 def _noise(before: Tensor, tolerance: float) -> float:
@@ -113,7 +122,7 @@ def largest_change(before: Tensor, after: Tensor) -> float:
     return largest if largest > _noise(before, 1e-4) else 0.0
 
 
-def find_crossing(logs: list[OpLog], size: int, relevant: set[int | None]) -> Crossing | None:
+def find_crossing(logs: list[OpLog], size: int, row: int, relevant: set[int | None]) -> Crossing | None:
     """From the logs of a plain call, one with the other samples replaced, and one with the kept sample replaced."""
     scrambler: Crossing | None = None
     pooled: Crossing | None = None  # A maximum over the batch moves with only one of the two.
@@ -130,7 +139,7 @@ def find_crossing(logs: list[OpLog], size: int, relevant: set[int | None]) -> Cr
             pooled = Crossing(plain.kinds, plain.call)
         if plain.kinds & Op.RESHAPE and size in plain.shape and own.any():
             rows = [own.movedim(axis, 0).reshape(size, -1).any(1) for axis, n in enumerate(plain.shape) if n == size]
-            if any(int(row.sum()) == 1 and row[size // 2] for row in rows):
+            if any(int(moved.sum()) == 1 and moved[row] for moved in rows):
                 scrambler = None
             elif plain.shape[0] == size:
                 scrambler = scrambler or Crossing(plain.kinds, plain.call, scrambles=True)

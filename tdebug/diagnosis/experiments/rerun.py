@@ -29,6 +29,7 @@ class Rerun(Protocol):
     call: Call
 
     def inputs(self) -> Inputs: ...
+    def state(self) -> list[tuple[str, torch.Tensor]]: ...
     def module(self) -> AbstractContextManager[nn.Module]: ...
 
 
@@ -111,6 +112,10 @@ def _roots_that_write(index: DataflowIndex) -> set[int]:
     return unsafe
 
 
+class ModelRaised(Refusal):
+    pass
+
+
 def call_module(module: nn.Module, inputs: Inputs, observer: AbstractContextManager[Any]) -> Any:
     """Raises Refusal if the model raises."""
     try:
@@ -119,7 +124,7 @@ def call_module(module: nn.Module, inputs: Inputs, observer: AbstractContextMana
     except Exception as error:  # noqa: BLE001 - the user's code may raise anything, which then proves nothing.
         if devices.is_out_of_memory(error):
             raise Refusal("there was not enough free memory to call the model again") from None
-        raise Refusal(f"calling the model again raised {error_text(type(error).__name__, str(error))}") from None
+        raise ModelRaised(f"calling the model again raised {error_text(type(error).__name__, str(error))}") from None
 
 
 @contextmanager
@@ -138,3 +143,13 @@ def quietly(rerun: Rerun) -> Iterator[nn.Module]:
                 if parameter.layout is torch.strided and parameter.data_ptr() != data.data_ptr():
                     parameter.data = data
                 parameter.grad = gradient
+
+
+@contextmanager
+def evaluating(rerun: Rerun) -> Iterator[nn.Module]:
+    """Without dropout, BatchNorm's statistics or gradients."""
+    with quietly(rerun) as module, torch.no_grad():
+        for part in module.modules():  # Not `eval()`, whose overrides may merge weights.
+            if not isinstance(part, torch.jit.ScriptModule):
+                part.training = False
+        yield module

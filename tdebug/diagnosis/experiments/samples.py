@@ -5,16 +5,20 @@ replaced. Only if the remaining sample's output changes is it called a few more 
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
+from tdebug.diagnosis.analysis.axes import reduced_axes
 from tdebug.diagnosis.analysis.dataflow import DataflowIndex
+from tdebug.diagnosis.analysis.op_table import Op
+from tdebug.diagnosis.analysis.ops import is_op
+from tdebug.diagnosis.analysis.roles import BATCH
 from tdebug.diagnosis.experiments.crossing import Crossing, OpLog, find_crossing, largest_change
-from tdebug.diagnosis.experiments.rerun import Rerun, call_module, quietly
+from tdebug.diagnosis.experiments.rerun import ModelRaised, Rerun, call_module, evaluating
 from tdebug.protocol.options import Refusal
+from tdebug.recording.log import Call
 from tdebug.recording.structure import rebuild, tensors_in
 
 
@@ -28,27 +32,22 @@ class BatchGuess:
     input_axis: int
     output_axis: int
     size: int
-
-    @property
-    def kept(self) -> int:
-        return self.size // 2  # It has samples on both sides, for a recurrence in either direction.
+    kept: int  # The sample that is watched.
+    also: tuple[int, ...] = ()  # Other inputs with a row for each sample.
 
     def others_replaced(self, batch: Tensor) -> Tensor:
         return batch.copy_(batch.narrow(self.input_axis, self.kept, 1).clone())
 
     def kept_replaced(self, batch: Tensor) -> Tensor:
-        batch.select(self.input_axis, self.kept).copy_(batch.select(self.input_axis, 0))
+        batch.select(self.input_axis, self.kept).copy_(batch.select(self.input_axis, 0 if self.kept else 1))
         return batch
 
     def run(self, edit: Callable[[Tensor], Tensor] | None = None, log: OpLog | None = None) -> Tensor:
         """The kept sample's output. It is a view, which keeps the whole output alive."""
         inputs = self.rerun.inputs()
-        batch = tensors_in(inputs)[self.input]
-        inputs = rebuild(inputs, lambda tensor: edit(tensor) if edit and tensor is batch else tensor)
-        with quietly(self.rerun) as module, torch.no_grad():
-            for part in module.modules():  # Not `eval()`, whose overrides may merge weights.
-                if not isinstance(part, torch.jit.ScriptModule):
-                    part.training = False
+        varied = {id(tensors_in(inputs)[number]) for number in (self.input, *self.also)}
+        inputs = rebuild(inputs, lambda tensor: edit(tensor) if edit and id(tensor) in varied else tensor)
+        with evaluating(self.rerun) as module:
             outputs = tensors_in(call_module(module, inputs, log or nullcontext()))[self.output :]
         axis = self.output_axis
         if not outputs or not outputs[0].is_floating_point() or outputs[0].shape[axis : axis + 1] != (self.size,):
@@ -76,6 +75,14 @@ def find_mixing(index: DataflowIndex, rerun: Rerun) -> Mixing | None:
     guess, *others = _guesses(rerun)
     before = guess.baseline()
     change = guess.change(before, guess.others_replaced)
+    if not change and (also := _other_batches(rerun, guess)):
+        with suppress(ModelRaised):  # They are no samples after all.
+            guess = replace(guess, also=also)
+            change, others = guess.change(before, guess.others_replaced), []
+    if not change and _has_extremum_over_batch(index, rerun.call):  # The watched sample may be the one that holds it.
+        guess, others = replace(guess, kept=0), []
+        before = guess.baseline()
+        change = guess.change(before, guess.others_replaced)
     # If the samples are apart along any axis, that axis is the batch.
     if not change or not all(other.change(other.baseline(), other.others_replaced) for other in others):
         return None
@@ -85,7 +92,21 @@ def find_mixing(index: DataflowIndex, rerun: Rerun) -> Mixing | None:
     guess.run(guess.others_replaced, logs[1])
     guess.run(guess.kept_replaced, logs[2])
     # A statistic for a log or an auxiliary loss is not among the ops that feed the output.
-    return Mixing(guess, change, find_crossing(logs, guess.size, index.feeding(rerun.call.outputs()[guess.output])))
+    relevant = index.feeding(rerun.call.outputs()[guess.output])
+    return Mixing(guess, change, find_crossing(logs, guess.size, guess.kept, relevant))
+
+
+def _other_batches(rerun: Rerun, guess: BatchGuess) -> tuple[int, ...]:
+    """A square input may be a mask over positions, which only happens to have as many rows."""
+    layouts = [(number, value.layout) for number, value in enumerate(rerun.call.inputs()) if number != guess.input]
+    rows = [(number, layout) for number, layout in layouts if layout.shape[:1] == (guess.size,) and not layout.kind]
+    return tuple(number for number, layout in rows if layout.shape != (guess.size, guess.size))
+
+
+def _has_extremum_over_batch(index: DataflowIndex, root: Call) -> bool:
+    ops = (op for op in index.ops if is_op(op, Op.EXTREMUM) and index.root_of[op.id] is root)
+    labels = (index.roles.labels(op.inputs()[0])[axis] for op in ops for axis in reduced_axes(op))
+    return any(index.roles.role_of(factor) == BATCH for label in labels for factor in label)
 
 
 def _guesses(rerun: Rerun) -> list[BatchGuess]:
@@ -104,5 +125,6 @@ def _guesses(rerun: Rerun) -> list[BatchGuess]:
     axes = [axis for axis in (1, 0) if may_be_sequence and made[axis : axis + 1] == given[1:2]]
     if given[0] < 2 or (axes and given[1] == 1 and (len(given) <= 3 or len(made) > 2)):
         raise Refusal("it needs a batch of at least two samples")
-    others = [BatchGuess(rerun, source, result, 1, axis, given[1]) for axis in axes if given[1] > 1]
-    return [BatchGuess(rerun, source, result, 0, 0, given[0]), *others]
+    others = [BatchGuess(rerun, source, result, 1, axis, given[1], given[1] // 2) for axis in axes if given[1] > 1]
+    # The middle sample has others on both sides, for a recurrence in either direction.
+    return [BatchGuess(rerun, source, result, 0, 0, given[0], given[0] // 2), *others]

@@ -31,6 +31,11 @@ class ModuleTree:
             self.infos.append(describe(module, path, self.name))
             self.members[id(module)] = weakref.ref(module), self.infos[-1]
             self._replicas[internals.replica_key(module)] = self.infos[-1]
+        for outer, module in root.named_modules():
+            for name, child in internals.children(module).items():
+                path, member = f"{outer}.{name}".lstrip("."), self.members.get(id(child))
+                if member is not None and member[1].path != path:
+                    member[1].slots += (path,)
         self.sharded = any(not _SHARDING.isdisjoint(info.classes) for info in self.infos) or any(
             internals.local_shard(parameter) is not None for parameter in self.parameters
         )

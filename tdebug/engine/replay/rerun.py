@@ -63,6 +63,10 @@ class Rerun:
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self._snapshot.inputs()
 
+    def state(self) -> list[tuple[str, Tensor]]:
+        module = self._snapshot.module
+        return [*module.named_parameters(), *module.named_buffers()] if module is not None else []
+
     @contextmanager
     def module(self) -> Iterator[nn.Module]:
         saving = saving_on_host(0) if self._snapshot.tree.on_accelerator else nullcontext()

@@ -82,6 +82,7 @@ class Module(Struct):
     file: str
     line: int
     settings: str
+    slots: tuple[str, ...] = ()
 
 
 class Call(Struct, omit_defaults=True, gc=False):

@@ -3,32 +3,38 @@
 from collections.abc import Iterator
 
 from tdebug.diagnosis.analysis.axes import reduced_axes
-from tdebug.diagnosis.analysis.dataflow import DataflowIndex
+from tdebug.diagnosis.analysis.dataflow import DataflowIndex, in_library
 from tdebug.diagnosis.analysis.lineage import sources
 from tdebug.diagnosis.analysis.op_table import ELEMENTWISE, LAYERS, MOVES, Op
 from tdebug.diagnosis.analysis.ops import argument, is_op, operands, uses_batch_statistics
+from tdebug.diagnosis.analysis.paddings import paddings
+from tdebug.diagnosis.analysis.positions import encodings
+from tdebug.diagnosis.analysis.shifts import shifts
 from tdebug.diagnosis.experiments.crossing import Crossing
 from tdebug.diagnosis.experiments.rerun import Rerun
 from tdebug.diagnosis.experiments.samples import find_mixing
-from tdebug.diagnosis.messages import depends_on_input, figure, finding_at, op_name, shape
+from tdebug.diagnosis.messages import depends_on_input, figure, finding_at, op_name, place, shape
 from tdebug.diagnosis.rule import Context, Needs, Rule, if_downstream
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 
 KIND = "batch-mixing"
+_CAUSES = ("scrambled-reshape", "wrong-axis", "future-leak", "padding-leak")
+_BATCH_FIRST = "It takes (sequence, batch, features): pass batch_first=True, or transpose the input."
 
 
 def check(context: Context) -> Iterator[Finding]:
     return context.for_each_rerun(lambda rerun: _check_root(context.index, rerun))
 
 
-RULE = Rule(KIND, check, needs=Needs.RERUNS, follows=if_downstream)
+RULE = Rule(KIND, check, needs=Needs.RERUNS, causes=_CAUSES, follows=if_downstream)
 
 
 def _check_root(index: DataflowIndex, rerun: Rerun) -> Iterator[Finding]:
     mixing, root = find_mixing(index, rerun), rerun.call
     if mixing is None:
+        yield from _runs_along_batch(index, root)
         return
     crossing, batch = mixing.crossing, root.inputs()[mixing.guess.input]
     call = (crossing and crossing.call) or root
@@ -50,6 +56,45 @@ def _check_root(index: DataflowIndex, rerun: Rerun) -> Iterator[Finding]:
     yield depends_on_input(index.recording, finding)
 
 
+def _runs_along_batch(index: DataflowIndex, root: Call) -> Iterator[Finding]:
+    """A sequence layer along axis 0 is right for sequence-first data, so the rest of the program has to decide."""
+    roles = index.roles
+    data = next(value for value in root.inputs() if len(value.layout.shape) > 1)
+    layer = roles.sequences.get(roles.origin(data, 0))
+    if layer is None or not is_op(layer, Op.SEQUENCE_FIRST) or in_library(layer.file) or 1 in data.layout.shape[:2]:
+        return
+    evidence = _why_batch_first(index, root, data)
+    if evidence or data.layout.shape[0] < data.layout.shape[1]:
+        message = (
+            f"{layer.path or op_name(layer)} runs along axis 0 of {shape(data)}, so each row depends on the others."
+        )
+        message += (
+            f" That axis is the batch, as {evidence}." if evidence else " That is right if axis 0 is the sequence."
+        )
+        finding = finding_at(index.recording, layer, KIND, "warning" if evidence else "note", message, _BATCH_FIRST)
+        yield depends_on_input(index.recording, finding)
+
+
+def _why_batch_first(index: DataflowIndex, root: Call, data: Value) -> str:
+    roles, (rows, columns) = index.roles, data.layout.shape[:2]
+    second = roles.origin(data, 1)
+    if other := roles.sequences.get(second):
+        return f"{place(other)} runs along axis 1"
+    if encoding := next((each for each in encodings(index) if each.origin == second), None):
+        return f"{place(encoding.counter)} counts positions along axis 1"
+    if any(padding.data is data for padding in paddings(index, root)):
+        return "the rows are padded along axis 1"
+    if any(shift.input is data and shift.axis == 1 for found in shifts(index, root) for shift in found):
+        return "the target is the input shifted along axis 1"
+    if rows != columns and any(value.layout.shape == (rows,) and not value.layout.floating for value in root.inputs()):
+        return "another input has one number for each row"
+    for loss in (op for op in index.ops if is_op(op, Op.CLASS_LOSS) and rows < columns):
+        scores = loss.inputs()[0]
+        if len(scores.layout.shape) == 3 and roles.origin(scores, 0) == roles.origin(data, 0):
+            return f"{place(loss)} takes it for that"
+    return ""
+
+
 def _fix(index: DataflowIndex, crossing: Crossing, call: Call, batch: Value) -> str:
     """Empty unless the samples meet in a way that is seldom meant."""
     if crossing.scrambles:
@@ -60,7 +105,7 @@ def _fix(index: DataflowIndex, crossing: Crossing, call: Call, batch: Value) -> 
         and layer
         and any(len(value.layout.shape) > 2 for value in layer.inputs()[:1])
     ):
-        return "It takes (sequence, batch, features): pass batch_first=True, or transpose the input."
+        return _BATCH_FIRST
     if crossing.kinds & Op.SOFTMAX and not _scores_pairs(index.recording, call):
         return "This softmax runs over the batch: choose the axis of the classes or keys, usually dim=-1."
     pools_a_set = crossing.kinds & Op.EXTREMUM and argument(call, "dim") == 0 and len(batch.layout.shape) == 2
