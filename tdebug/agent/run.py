@@ -247,7 +247,8 @@ class Run:
             found = first
         else:
             reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
-            found = diagnose(self.recording, reruns, launch.export, launch.ignore, settings.script)
+            report = self.engine.host.report_progress
+            found = diagnose(self.recording, reruns, launch.export, launch.ignore, settings.script, report)
             for finding in found.findings:
                 self.batches.mark(finding)
             found.findings = _including(fault, found.findings)

@@ -121,6 +121,9 @@ class Session(Host):
         self._latest = call.title
         self.program.note_position(f"in or after the call of {self._latest}, at {call.file}:{call.line}")
 
+    def report_progress(self, activity: str) -> None:
+        self.server.publish(activity=activity)
+
     def report_internal_error(self, error: Exception) -> None:
         message = f"tdebug failed in one of its own hooks, and the program goes on: {describe_fault(error)}"
         if message not in self._internal_errors and len(self._internal_errors) < INTERNAL_ERROR_LIMIT:

@@ -40,8 +40,9 @@ class LineMode:
         self.failed = False
         self._notes_said: set[str] = set()
         self._at_prompt, self._block = False, Block()
+        self._progress = ""
         self._findings_said: set[str] = set()
-        debuggee.on_output, debuggee.on_change = self._program_wrote, self._say_findings
+        debuggee.on_output, debuggee.on_change = self._program_wrote, self._status_changed
         debuggee.open()
 
     def _program_wrote(self, output: wire.Output) -> None:
@@ -51,6 +52,14 @@ class LineMode:
             stream.buffer.flush()
         except BrokenPipeError:
             return
+
+    def _status_changed(self) -> None:
+        status = self.debuggee.status
+        progress = status.activity if status.state == "paused" and sys.stderr.isatty() else ""
+        if progress != self._progress:  # Each overwrites the last, and the end wipes it.
+            os.write(2, f"\r{' ' * len(self._progress)}\r{progress}".encode())
+            self._progress = progress
+        self._say_findings()
 
     def _say_findings(self) -> None:
         """A program with no supervisor says them itself."""
@@ -140,7 +149,7 @@ class LineMode:
             self._at_prompt = False
             if not line:
                 break
-            yield from self._block.feed(line.rstrip("\r\n"), typed=True)
+            yield from self._block.feed(line.rstrip("\r\n"), typed=os.isatty(0))
         yield from self._block.flush()
 
     def report(self, command: str) -> int:

@@ -23,8 +23,14 @@ def tensor_data(info: TensorInfo) -> dict[str, Any]:
         "requires_grad": layout.requires_grad,
     }
     data |= {name: getattr(stats, name, None) for name in ("min", "max", "mean", "std", "zeros", "nan", "inf")}
-    extras = {"kind": layout.kind, "grad_fn": info.grad_fn, "relation": info.relation, "missing": info.missing}
-    return data | {key: value for key, value in (extras | {"note": stats and stats.note}).items() if value}
+    extras: dict[str, Any] = {
+        "kind": layout.kind,
+        "grad_fn": info.grad_fn,
+        "relation": info.relation,
+        "missing": info.missing,
+    }
+    extras |= {"note": stats and stats.note, "axes": [name or None for name in info.axes]}
+    return data | {key: value for key, value in extras.items() if value}
 
 
 def evaluation_data(evaluation: Evaluation) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Runs every rule, and puts the root cause first with its consequences under it."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from tdebug.diagnosis.analysis.dataflow import DataflowIndex
 from tdebug.diagnosis.experiments.rerun import Rerun
@@ -13,22 +14,32 @@ from tdebug.protocol.views import SEVERITIES, Diagnosis, Finding, SkippedCheck
 from tdebug.recording.log import Call, Recording
 from tdebug.tensors import devices
 
+SLOW_SECONDS = 0.2
 _RULE_OF = {rule.kind: rule for rule in RULES}
 
 
 def diagnose(
-    recording: Recording, reruns: Sequence[Rerun], export: bool, ignore: Sequence[str], training: bool = False
+    recording: Recording,
+    reruns: Sequence[Rerun],
+    export: bool,
+    ignore: Sequence[str],
+    training: bool = False,
+    report: Callable[[str], None] = lambda activity: None,
 ) -> Diagnosis:
-    """`training` leaves out the notes about export."""
+    """`training` leaves out the notes about export. Once it is slow, `report` is told what is being done."""
     context = Context(DataflowIndex(recording), reruns, export, ignore)
-    checked, skipped = [], []
-    for rule in RULES:
+    checked, skipped, start = [], [], time.monotonic()
+    for number, rule in enumerate(RULES, 1):
+        if rule.needs is Needs.RERUNS and time.monotonic() - start > SLOW_SECONDS:
+            report(f"checking {rule.kind} ({number} of {len(RULES)})")
         if training and not export and rule in EXPORT_RULES:
             continue
         if reason := _run(rule, context):
             skipped.append(SkippedCheck(rule.kind, reason))
         else:
             checked.append(rule.kind)
+    if time.monotonic() - start > SLOW_SECONDS:
+        report("")
     ordered = sorted(context.found, key=lambda finding: _rank(recording, finding))
     kept = [finding for finding in _fold(context, ordered) if not ignored(finding, ignore)]
     for finding in kept:

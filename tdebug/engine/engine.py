@@ -68,6 +68,9 @@ class Host:
     def module_entered(self, call: Call) -> None:
         pass
 
+    def report_progress(self, activity: str) -> None:
+        """Of slow work during a pause. Nothing means that it is over."""
+
     def report_internal_error(self, error: Exception) -> None:
         raise error
 
@@ -263,7 +266,7 @@ class Engine:
         if state.stack:
             wanted = state.stack[-1].traces_ops
         else:
-            wanted = threading.get_ident() == self.main_thread and self._traces_top_level()
+            wanted = threading.get_ident() == self.main_thread and self.traces_top_level()
         if wanted != internals.has_mode(self.mode):
             internals.place_mode(self.mode, wanted)
 
@@ -284,7 +287,7 @@ class Engine:
             self.loop.root_returned(may_feed_loss=True)
             self.update_mode()
 
-    def _traces_top_level(self) -> bool:
+    def traces_top_level(self) -> bool:
         if self.loop.phase in (LoopPhase.LOSS, LoopPhase.GRAPH_PENDING):
             return True
         may_be_bare = self.settings.script and not self.loop.has_modules and not self.replaying

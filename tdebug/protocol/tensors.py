@@ -91,6 +91,7 @@ class TensorInfo(Struct, kw_only=True):
     notes: list[str] = []
     gradient: int | None = None  # The handle of its gradient.
     hint: str = ""  # What its axes probably mean: "image", "kernel" or "signal".
+    axes: list[str] = []  # What each one probably is, such as "batch" or "head". Empty for one that is unknown.
 
     @property
     def readable_shape(self) -> tuple[int, ...]:

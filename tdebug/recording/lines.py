@@ -55,6 +55,11 @@ class Lines:
         self._forward_of: dict[int, Activation] = {}
         self._names: dict[int, tuple[str, Visit]] = {}
 
+    @property
+    def why_cut_short(self) -> str:
+        limit = f"only the first {len(self.visits):,} lines were followed; a breakpoint on a line follows more"
+        return limit if self.cut_short else ""
+
     def add_activation(self, activation: Activation) -> None:
         self.activations[activation.id] = activation
         if activation.is_forward and activation.call is not None:

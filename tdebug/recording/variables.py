@@ -83,6 +83,7 @@ class _Freezer:
         if depth == DEPTH_LIMIT or self._room <= 0 or not (container or _may_hold_tensors(kind)):
             return _reference(item)
         form, parts = parts_of(item)
+        form = list if form is tuple and container is list else form
         if not (container or form is dict or hasattr(kind, "__dataclass_fields__")):
             form, parts = Attributes, attributes_of(item)
         if form is None or len(parts) > LENGTH_LIMIT or any(type(key) not in (str, int) for key in parts):

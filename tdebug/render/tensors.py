@@ -93,6 +93,7 @@ def facts(info: TensorInfo, width: int) -> list[Text]:
     items: list[Text | str] = [
         Text(info.name, "bold"),
         Text(f"{layout.dtype}{list(layout.shape)}", ACCENT),
+        labelled("axes, guessed", ", ".join(name or "?" for name in info.axes)) if info.axes else "",
         layout.device,
     ]
     if layout.stride is not None:

@@ -167,6 +167,12 @@ def never_compile(*functions: Any) -> None:
             _frames.skip_code(function.__code__)
 
 
+def disables_compiler(frame: FrameType) -> bool:
+    """Whether it is the wrapper that `torch.compiler.disable`, and so `checkpoint`, puts around a function."""
+    context = getattr(sys.modules.get("torch._dynamo.eval_frame"), "DisableContext", None)
+    return context is not None and any(frame.f_code is code for code in context.__call__.__code__.co_consts)
+
+
 def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module.__dict__.get("_compiled_call_impl") is not None
 

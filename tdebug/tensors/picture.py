@@ -5,7 +5,7 @@ All arithmetic is on the host: a device may be full, or have no float64.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,10 +56,23 @@ def default_axes(shape: tuple[int, ...], hint: str) -> Axes:
     return Axes(0 if hint == "kernel" else 1 if rank > 4 else rank - 3, rank - 2, rank - 1)
 
 
-def picture(tensor: Tensor, hint: str, request: ReadPicture) -> Picture:
+def _axes_by_role(shape: tuple[int, ...], roles: Sequence[str]) -> Axes | None:
+    """Heads or an image's channels are tiles, and the batch is never drawn. None if the roles do not settle it."""
+    drawn = {axis: role for axis, role in enumerate(roles) if role != "batch" and shape[axis] > 1}
+    heads, positions, channels = ([a for a in drawn if drawn[a] == role] for role in ("head", "position", "channel"))
+    if len(drawn) != len(heads + positions + channels):
+        return None
+    if len(positions) == 2 and len(heads + channels) == 1:
+        return Axes(*heads, *channels, *positions)
+    if len(positions) == len(channels) == 1 and (len(heads) == 1 or (not heads and positions < channels)):
+        return Axes(heads[0] if heads else None, *positions, *channels)
+    return None
+
+
+def picture(tensor: Tensor, hint: str, request: ReadPicture, roles: Sequence[str] = ()) -> Picture:
     shape = tuple(tensor.shape)
     index = clamp_index(request.index, tensor)
-    axes = request.axes or default_axes(shape, hint)
+    axes = request.axes or _axes_by_role(shape, roles if len(roles) == len(shape) else ()) or default_axes(shape, hint)
     stack = plane(tensor, index, [axes.tile, axes.row, axes.column])
     channels, rows, columns = stack.shape
     width, lines = (max(2, min(side, SIDE_LIMIT)) for side in (request.width, request.height))

@@ -139,7 +139,7 @@ class MainController:
     def _paint_header(self) -> None:
         paused = self._debuggee.status.state == "paused" and self._has_stopped
         seconds = max(self.workspace.worker.busy_seconds, self._runner.busy_seconds) if paused else 0
-        busy = f"working… {seconds:.0f} s" if seconds > SLOW_SECONDS else ""
+        busy = f"{self._debuggee.status.activity or 'working'}… {seconds:.0f} s" if seconds > SLOW_SECONDS else ""
         self.layout.header.show(Content([header(self._debuggee, self._app.size.width, busy)]))
 
     @property

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.lines import programs
 from tests.lines.programs import at, line
@@ -173,3 +174,11 @@ def test_nextline_out_of_a_function_that_a_library_called_stops_in_its_next_call
     run = train(lambda: names["fit"](step))
     assert [run("nextline")["stop"]["step"] for _ in range(2)] == [0, 1]
     assert [frame["label"] for frame in run("where")["frames"]][:2] == ["step", "<lambda>"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_stops_once(debug, reentrant):
+    attention = programs.Attention()
+    run = debug(lambda x: checkpoint(attention, x, use_reentrant=reentrant), torch.randn(2, 5, 12).requires_grad_())
+    run(f"break {at('scale')}")
+    assert [run("continue")["stop"]["reason"] for _ in range(3)] == ["breakpoint", "end", "end"]

@@ -239,3 +239,44 @@ def test_a_saved_file_has_the_lines_but_no_string_of_the_scripts(train, tmp_path
     for then, reply in zip(live, saved):
         assert all(reply[key] == then[key] for key in then.keys() - {"text"})  # That depends on the width.
     assert "left out of the file" in saved[-1]["text"]
+
+
+def in_place(x):
+    h = x.clone()
+    row = h[0]
+    h.mul_(-3)
+    for outer in range(2):
+        for inner in range(2):
+            if inner == 0:
+                first = outer
+            else:
+                second = outer
+    return h + row + first + second
+
+
+def test_history_has_what_an_op_wrote_in_place_earlier_in_the_line(debug):
+    run, start = debug(in_place, torch.ones(2, 1)), in_place.__code__.co_firstlineno
+    run("continue", "back --op", "back --op", "back --op", "back --op")
+    assert run.value("(float(h.max()), float(row))") == [-3, -3]
+    run("back --line", "back --line", f"break test_variables.py:{start + 3} if h.max() < 0")
+    assert run("continue")["stop"]["op"] == "mul_"
+
+
+def test_a_loop_that_has_ended_shows_only_its_last_pass(debug):
+    run, start = debug(in_place, torch.ones(2, 1)), in_place.__code__.co_firstlineno
+    run("continue")
+    rows = listed(run)
+    assert [[each["value"] for each in rows[start + n]] for n in (4, 5, 7, 9)] == [[1], [1], [], [1]]
+    assert run.text("list --forward").count("pass 2 of 2") == 2
+
+
+def test_an_input_is_not_shown_as_assigned(train):
+    def script():
+        model, x = nn.Linear(2, 2), torch.ones(2)
+        y = model(x)
+        return y
+
+    run = train(script, lines=True)
+    run("nextline")
+    rows = listed(run, "list")
+    assert [each["name"] for each in rows[script.__code__.co_firstlineno + 2]] == ["y"]

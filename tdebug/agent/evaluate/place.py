@@ -1,7 +1,7 @@
 """Where an expression is evaluated, and which of the user's variables it sees there."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from tdebug.agent.evaluate.tensors import TensorProvider
 from tdebug.agent.run import Run
-from tdebug.agent.views.frames import Moment, moment_of
+from tdebug.agent.views.frames import Moment, at_call, moment_of, recorded_variables
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.state import ActiveCall
 from tdebug.recording.lines import Visit
@@ -80,7 +80,7 @@ class Place:
         elif forward and forward.done and forward.visits:
             place.moment = Moment(lines.visits[forward.visits[-1]], ended=True)
         elif call and in_history and (visit := lines.visit_of(call.id)):
-            place.moment = Moment(visit)
+            place.moment = replace(at_call(run, visit, call, returned), frame=None)
         place.is_live = not in_history
         return place
 
@@ -89,7 +89,7 @@ class Place:
         moment = self.moment
         if moment is None or moment.frame is not None:
             return dict(moment.frame.f_locals) if moment and moment.frame else {}
-        recorded = run.recording.lines.variables(moment.visit, moment.ended)
+        recorded = recorded_variables(run.recording, moment)
         return {name: Recorded(item) for name, item in recorded.items()}
 
     def variables(self, run: Run) -> dict[str, Any]:

@@ -96,7 +96,8 @@ class Scope:
         except KeyboardInterrupt:
             raise Refusal("KeyboardInterrupt: the evaluation was interrupted") from None
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's expression may raise anything.
-            why = absent.get(getattr(error, "name", None) or "") if isinstance(error, NameError) else None
+            untraced = self._run.recording.lines.why_cut_short
+            why = absent.get(getattr(error, "name", None) or "", untraced) if isinstance(error, NameError) else None
             raise Refusal(f"{type(error).__name__}: {error}" + (f": {why}" if why else "")) from None
 
     def _bind(self, names: frozenset[str], place: Place, absent: dict[str, str]) -> dict[str, Any]:

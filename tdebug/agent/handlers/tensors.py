@@ -38,7 +38,7 @@ def read_window(request: requests.ReadWindow, context: Context) -> Window:
 @handles
 def read_picture(request: requests.ReadPicture, context: Context) -> Picture:
     value, info = context.run.handles[request.handle]
-    return picture.picture(value.read(), info.hint, request)
+    return picture.picture(value.read(), info.hint, request, info.axes)
 
 
 @handles

@@ -1,7 +1,8 @@
 """Which Python frame, at which moment, goes with a call or a line; and the stack of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
+from typing import Any
 
 from tdebug.agent.run import Run
 from tdebug.agent.views.calls import link
@@ -9,6 +10,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import CallLink, CallStack
 from tdebug.recording.lines import Visit
 from tdebug.recording.log import Call, Recording
+from tdebug.recording.values import Value
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,29 @@ class Moment:
     visit: Visit
     ended: bool = False  # Whether the line has run.
     frame: FrameType | None = None  # Set if the program is still there.
+    calls_before: int = 0  # Of the line's calls, those below this number have run.
+
+
+def recorded_variables(recording: Recording, moment: Moment) -> dict[str, Any]:
+    """Part of the way through a line, they are those of its start, but for what its ops have written in place."""
+    visit, found = moment.visit, recording.lines.variables(moment.visit, moment.ended)
+    calls = map(recording.get, range(min(visit.calls, default=0), moment.calls_before if visit.calls else 0))
+    for op in (call for call in calls if call and call.in_place and call.inputs() and call.outputs()):
+        old, new = op.inputs()[0], op.outputs()[0]
+        for name, item in found.items():
+            later = visit.changes.get(name)
+            if item is old:
+                found[name] = new
+            elif type(item) is Value and type(later) is Value and item.storage == new.storage != 0:
+                found[name] = later
+    return found
+
+
+def at_call(run: Run, visit: Visit, call: Call, returned: bool) -> Moment:
+    last = call
+    while returned and last.children:
+        last = run.recording.calls[last.children[-1]]
+    return replace(at_line(run, visit), calls_before=last.id + returned)
 
 
 def visit_named(run: Run, number: int) -> Visit:
@@ -51,7 +76,7 @@ def of_caller(run: Run, call: Call | None) -> Moment | None:
     if visit is None and any(call is outer for outer in run.recording.stack(run.current_call())):
         in_file = (each for each in stack if lines.activation_of(each).file == call.file)
         visit = next((each for each in in_file if each.line <= (call.line or 0) <= each.last_line), None)
-    return at_line(run, visit) if visit else None
+    return at_call(run, visit, call, run.has_returned(call)) if visit else None
 
 
 def of_forward(run: Run, call: Call | None) -> Moment | None:

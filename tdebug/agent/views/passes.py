@@ -25,20 +25,46 @@ def passes_shown(recording: Recording, selected: Visit, file: str) -> dict[int, 
 
 
 def _same_pass(recording: Recording, activation: Activation, selected: Visit) -> list[Visit]:
-    """For each line its latest visit, or else its next one, within the selected pass of every loop around both."""
-    visits = [recording.lines.visits[number] for number in activation.visits]
-    visits = [each for each in visits if each is selected or not each.ends_loop]
+    """One pass of every loop: the selected one, or else the last of an earlier loop and the first of a later one."""
+    source, visits = recording.syntax(activation.file), _passes(recording, activation, selected)
     at = next(number for number, each in enumerate(visits) if each is selected)
-    loops = recording.syntax(activation.file).loops_around(selected.line)
     chosen: dict[int, Visit] = {}
     for is_earlier, side in ((True, visits[at::-1]), (False, visits[at + 1 :])):
-        left = range(0)  # The lines of the outermost loop whose pass has been left.
-        for visit in side:
-            loop = next((each for each in loops if each.first == visit.line and each.first not in left), None)
-            if is_earlier and visit.line not in left:
-                chosen.setdefault(visit.line, visit)
-            if loop is not None:
-                left = range(loop.first, loop.end + 1)
-            if not is_earlier and visit.line not in left:
+        left: set[int] = set()  # The lines of the loops whose pass is over.
+        for visit in (each for each in side if each.line not in left):
+            statement = source.statement_at(visit.line)
+            is_around = statement.first <= selected.line <= statement.end
+            if statement.is_loop and (is_earlier or is_around or visit.line in chosen):
+                left.update(range(statement.first, statement.end + 1))
+            if is_earlier or visit.line not in left:
                 chosen.setdefault(visit.line, visit)
     return list(chosen.values())
+
+
+def _passes(recording: Recording, activation: Activation, kept: Visit) -> list[Visit]:
+    visits = (recording.lines.visits[number] for number in activation.visits)
+    return [each for each in visits if each is kept or not each.ends_loop]
+
+
+def neighbours(recording: Recording, visit: Visit) -> tuple[int | None, int | None]:
+    """The visits to the same line before and after it."""
+    visits = _passes(recording, recording.lines.activation_of(visit), visit)
+    same = [None, *(each.id for each in visits if each.line == visit.line), None]
+    return same[same.index(visit.id) - 1], same[same.index(visit.id) + 1]
+
+
+def pass_number(recording: Recording, visit: Visit) -> tuple[int, int] | None:
+    """Which pass of its innermost loop it is in, from 1, and how many that run of the loop has had."""
+    activation = recording.lines.activation_of(visit)
+    loops = recording.syntax(activation.file).loops_around(visit.line)
+    if not loops or activation.joined or visit.ends_loop:
+        return None
+    own, total, loop = 0, 0, loops[-1]
+    for each in _passes(recording, activation, visit):
+        if not loop.first <= each.line <= loop.end:
+            if own:
+                break
+            total = 0
+        total += each.line == loop.first
+        own = total if each is visit else own
+    return (own, total) if total > 1 else None

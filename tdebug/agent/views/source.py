@@ -2,7 +2,7 @@
 
 from tdebug.agent.run import Run
 from tdebug.agent.views import frames
-from tdebug.agent.views.passes import passes_shown
+from tdebug.agent.views.passes import neighbours, pass_number, passes_shown
 from tdebug.agent.views.variables import assigned_by, describe_variable
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.requests import ReadSource
@@ -62,15 +62,9 @@ def _add_values(run: Run, rows: dict[int, SourceLine], shown: dict[int, Visit]) 
     lines = run.recording.lines
     for number, visit in shown.items():
         if row := rows.get(number):
-            activation = lines.activation_of(visit)
             row.visit, row.values = visit.id, assigned_by(run, visit)
             row.first_call = next((call for call in visit.calls if call in run.recording.calls), None)
-            same = [each for each in activation.visits if lines.visits[each].line == number]
-            same = [each for each in same if each == visit.id or not lines.visits[each].ends_loop]
-            at = same.index(visit.id)
-            row.neighbours = same[at - 1] if at else None, same[at + 1] if at + 1 < len(same) else None
-            if len(same) > 1 and not (activation.joined or visit.ends_loop):
-                row.passes = at + 1, len(same)
+            row.neighbours, row.passes = neighbours(run.recording, visit), pass_number(run.recording, visit)
     for activation in {each.activation: lines.activation_of(each) for each in shown.values()}.values():
         definition = run.recording.syntax(activation.file).statement_at(activation.line)
         if (row := rows.get(definition.last)) and not (activation.joined or row.visit) and definition.end > row.number:

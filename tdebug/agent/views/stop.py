@@ -11,7 +11,7 @@ from tdebug.recording.log import Call, Event
 from tdebug.recording.values import Value
 
 SHOWN_TENSORS = 3
-NO_OP = "this line made no tensor op to stop at, so it has already run"
+NO_OP = "this line made no traced op to stop at, so it has already run"
 
 
 def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
@@ -38,7 +38,8 @@ def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
         activation = recording.lines.activation_of(visit)
         stop.when, stop.visit, stop.function = "line", visit.id, activation.function
         stop.file, stop.line = activation.file, visit.line
-        stop.message = stop.message or (NO_OP if place.line_ended else "")
+        stop.message = stop.message or (NO_OP if place.line_ended else recording.lines.why_cut_short if history else "")
+        stop.phase = "backward" if run.engine.loop.backward and not history else "forward"
     if place.reason == "fault" and recording.failure and recording.failure.file and not history:
         stop.file, stop.line = recording.failure.file, recording.failure.line
     stop.source = recording.source(stop.file, stop.line)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tdebug.agent.run import Run
-from tdebug.agent.views.frames import Moment
+from tdebug.agent.views.frames import Moment, recorded_variables
 from tdebug.agent.views.tensors import tensor_info
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import is_op
@@ -30,7 +30,7 @@ def require(run: Run, moment: Moment | None, call: Call | None) -> Moment:
         return moment
     lines = run.recording.lines
     if lines.cut_short:
-        raise Refusal(f"only the first {len(lines.visits):,} lines were followed; a breakpoint on a line follows more")
+        raise Refusal(lines.why_cut_short)
     if run.saved and not lines.visits:
         raise Refusal("this recording holds no lines (see --lines)")
     if call and run.engine.settings.script and not run.engine.settings.lines:
@@ -39,10 +39,9 @@ def require(run: Run, moment: Moment | None, call: Call | None) -> Moment:
 
 
 def frozen_variables(run: Run, moment: Moment) -> dict[str, Any]:
-    lines, visit = run.recording.lines, moment.visit
-    key = "variables", visit.id, moment.ended
+    key = "variables", moment.visit.id, moment.ended, moment.calls_before
     if key not in run.cache:
-        found = lines.variables(visit, moment.ended)
+        found = recorded_variables(run.recording, moment)
         if moment.frame is not None:
 
             def value_of(tensor: Tensor) -> Value:

@@ -63,7 +63,7 @@ class DataflowIndex:
 
     @cached_property
     def roles(self) -> AxisRoles:
-        return AxisRoles(self.recording, min(self.recording.calls, default=0)).follow(self.recording.next_call)
+        return AxisRoles(min(self.recording.calls, default=0)).follow(self.recording)
 
     @cached_property
     def given(self) -> set[Value]:

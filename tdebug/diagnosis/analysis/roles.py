@@ -28,8 +28,8 @@ Label = tuple[Factor, ...]  # What one axis is made of, outermost first.
 
 
 class AxisRoles:
-    def __init__(self, recording: Recording, first_call: int) -> None:
-        self.recording, self._next = recording, first_call
+    def __init__(self, first_call: int) -> None:
+        self.first_call = self._next = first_call
         self._labels: dict[int, list[Label]] = {}
         self._roles = [""]  # By origin.
         self._settled: set[int] = set()
@@ -37,10 +37,10 @@ class AxisRoles:
         self.sequences: dict[int, Call] = {}  # The origins that some op runs along, with the first such op.
         self.pooled: set[int] = set()  # Those that the model reduces by themselves.
 
-    def follow(self, end: int) -> "AxisRoles":
-        """Take in the calls before `end`, as far as they have run."""
-        while self._next < min(end, self.recording.next_call):
-            call = self.recording.get(self._next)
+    def follow(self, recording: Recording, limit: float = math.inf) -> "AxisRoles":
+        """Take in the calls that have run since the last time, up to `limit` in all."""
+        while self._next < min(self.first_call + limit, recording.next_call):
+            call = recording.get(self._next)
             if call and call.kind == "module" and call.parent is None:
                 self._label_inputs(call)
             if call and (call.kind == "op" or (call.opaque and call.parent is not None)):

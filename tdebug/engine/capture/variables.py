@@ -12,6 +12,7 @@ from tdebug.recording.lines import RETURNED, Activation, Visit
 from tdebug.recording.log import Call
 from tdebug.recording.statements import Statement
 from tdebug.recording.structure import SIMPLE, Opaque
+from tdebug.recording.values import Value
 from tdebug.recording.variables import attribute, freeze_variable, is_same, own_variables
 
 _ids = itertools.count(1)
@@ -80,7 +81,7 @@ class FrameRecorder:
         visit, statement, known = self.visit, self.statement, self._known
         if visit is None or visit.done:
             return
-        names = variables_of(frame)
+        names, unchanged = variables_of(frame), set()
         body = range(statement.last + 1, statement.end + 1)
         visit.ends_loop = bool(statement.is_loop and body) and frame.f_lineno not in body
         targets = [] if self.raised or visit.ends_loop else statement.targets
@@ -91,6 +92,8 @@ class FrameRecorder:
             if is_object and isinstance(old, Opaque) and name not in statement.names:
                 continue
             new = self._freeze(item)
+            if type(old) is type(new) is Value and not old.storage and new.storage and new.producer is None:
+                unchanged.add(name)  # A call has just made it known to the recording.
             if name in targets or not is_same(old, new):
                 visit.changes[name] = known[name] = new
         for owner, _, part in (target.partition(".") for target in targets):
@@ -102,7 +105,8 @@ class FrameRecorder:
         for name in visit.deleted:
             del known[name]
         named = dict.fromkeys([*targets, *statement.names, RETURNED])
-        visit.shown, visit.done = tuple(name for name in named if name in visit.changes), True
+        unchanged -= set(targets)
+        visit.shown, visit.done = tuple(name for name in named if name in visit.changes.keys() - unchanged), True
         self.lines.name_values(visit)
 
     def _freeze(self, item: Any, copies: bool = True) -> Any:

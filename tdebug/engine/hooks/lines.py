@@ -172,7 +172,7 @@ class LineTracer(LineHooks):
         stack = engine.threads.state.stack
         if not (self.on and self._is_program() and self._follows(frame, stack[-1].call if stack else None)):
             return theirs
-        caller, indirect = None, False
+        caller, indirect, is_eager = None, False, False
         for outer in self._callers(frame.f_back):
             if caller := self._visit_in(outer):
                 break
@@ -180,7 +180,9 @@ class LineTracer(LineHooks):
             if name == devices.__file__:  # It is asking a backend that is written in Python.
                 return theirs
             # The compiler rewrites lines, and checkpointing only repeats them.
-            if is_torch_file(name) and (_COMPILER in name or (name.endswith(_CHECKPOINT) and internals.in_backward())):
+            is_eager = is_eager or internals.disables_compiler(outer)
+            is_compiled = _COMPILER in name and not is_eager
+            if is_torch_file(name) and (is_compiled or (name.endswith(_CHECKPOINT) and internals.in_backward())):
                 return theirs
             indirect |= is_model_file(name) and outer.f_code.co_name not in _INLINE and len(stack) < 2
         tracer = FrameTracer(self, theirs)
@@ -291,7 +293,7 @@ class LineTracer(LineHooks):
         lines = controller.break_lines(recorder.lines, visit)
         if lines and not controller.ends_move(recorder.lines, visit):
             with internals.Quiet():
-                ops_are_traced = engine.mode is not None and internals.has_mode(engine.mode)
+                ops_are_traced = bool(engine.threads.state.stack) or engine.traces_top_level()
                 tracer.awaited = lines & op_lines(recorder.statement, frame, ops_are_traced)
         tracer.judged = lines - tracer.awaited
         self._judge(recorder, frame, tracer.judged, ended=False)

@@ -80,4 +80,9 @@ def _explain(recording: Recording, failure: Failure, call: Call | None) -> Expla
         return found
     if call is None or not call.inputs():
         return None
-    return next(filter(None, (explain(recording, call) for explain in _EXPLAINERS)), None)
+    for explain in _EXPLAINERS:
+        if found := explain(recording, call):
+            if explain in (shapes.explain_axis, shapes.explain_shapes):
+                found.details = [*found.details, *shapes.describe_axes(recording, call)]
+            return found
+    return None

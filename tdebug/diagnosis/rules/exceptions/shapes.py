@@ -16,7 +16,8 @@ from tdebug.diagnosis.analysis.ops import (
     tensor_argument,
     uses_batch_statistics,
 )
-from tdebug.diagnosis.messages import count, op_name, origin, place, shape, size_origin
+from tdebug.diagnosis.analysis.roles import AxisRoles
+from tdebug.diagnosis.messages import axis_names, count, op_name, origin, place, shape, size_origin
 from tdebug.diagnosis.rules.exceptions.explanation import Explanation
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
@@ -49,6 +50,13 @@ def explain_axis(recording: Recording, op: Call) -> Explanation | None:
             found = Explanation(message, "Look for a lost axis.", _rank_origins(recording, value))
             return _with_stray_squeeze(recording, op, found)
     return None
+
+
+def describe_axes(recording: Recording, op: Call) -> list[str]:
+    roles = AxisRoles(list(recording.stack(op))[-1].id).follow(recording)
+    known = (value for value in dict.fromkeys(op.inputs()[:4]) if any(roles.names(value)))
+    said = " and ".join(f"{shape(value)} is {axis_names(roles, value)}" for value in known)
+    return [f"Going by the input's shape and the ops since, {said}."] if said else []
 
 
 def _rank_origins(recording: Recording, value: Value) -> list[str]:

@@ -47,7 +47,7 @@ def _uses(index: DataflowIndex, start: Axis) -> Iterator[tuple[Call, Axis, list[
                 yield user, axis, [class_axis(user) or 0]
             elif is_op(user, Op.SELECT) and facts(user).indices and not is_op(user, Op.SUBSCRIPT) and not weighted:
                 yield user, axis, consumed_axes(user, axis.value)
-            elif is_op(user, _CARRIES | Op.MULTIPLY) and len(waiting) < LINEAGE_LIMIT:
+            elif is_op(user, _CARRIES | Op.MULTIPLY | Op.SUBSCRIPT) and len(waiting) < LINEAGE_LIMIT:
                 for result in user.outputs()[:1]:
                     made = (Axis(result, number) for number in range(len(result.layout.shape)))
                     kept = [each for each in made if axis in (source_axes(user, each) or ())]
@@ -61,7 +61,14 @@ def _check_softmax(index: DataflowIndex, softmax: Call, number: int) -> Iterator
         return
     user, axis, summed = uses[0]
     own, other = roles.role(axis.value, axis.number), roles.role(axis.value, summed[0])
-    if axis.value.layout.shape[summed[0]] == 1 or own == other == BATCH or _is_normalised_again(index, softmax):
+    sizes = [size for each, size in enumerate(weights.layout.shape) if each != number and size > 1]
+    is_gate = is_op(user, Op.SUM) and axis.value.layout.shape[summed[0]] not in sizes  # It is the same along the sum.
+    if (
+        axis.value.layout.shape[summed[0]] == 1
+        or is_gate
+        or own == other == BATCH
+        or _is_normalised_again(index, softmax)
+    ):
         return
     if is_op(user, Op.CLASS_LOSS | Op.SELECT):
         is_fault = is_op(user, Op.CLASS_LOSS) or (is_op(softmax, Op.LOGARITHM) and other == CHANNEL)
