@@ -10,11 +10,13 @@ from tests.terminal import Terminal
 CELL = 9, 18
 PAPER, INK = "#15161b", "#d6d7dc"
 graphics.TEXT |= {2: "+italics", 22: "-bold"}  # The emulator has no "dim", so italics stand in for it.
+SENTENCE = "hf:distilbert/distilgpt2", "-i", "text:The Eiffel Tower is in the city of"
 SHOTS = {
     "map": ("cnn", [" ", "2"], ["after stem", "8 tiles"]),
     "tensor": ("gpt", [":", "until blocks.0.mlp.1", "enter"], ["after blocks.0.mlp.1", "GeluBackward"]),
     "graph": ("cnn", ["c", "c", "3"], ["backward is done", "NllLoss"]),
     "training": ("training", ["7", "z", *["left"] * 3, *["down"] * 4], ["blocks.2.down", "× its usual"]),
+    "attention": (SENTENCE, [":", "until *.h.3.attn", "enter", "map attention", "enter"], ["12 tiles"]),
 }
 
 
@@ -45,9 +47,11 @@ def main():
     folder = Path(__file__).with_name("images")
     folder.mkdir(exist_ok=True)
     for name, (sample, keys, texts) in SHOTS.items():
-        with Terminal("demo", sample, size=(120, 36)) as terminal:
+        with Terminal(*(sample if sample is SENTENCE else ("demo", sample)), size=(120, 36)) as terminal:
             terminal.see("fault" if sample == "training" else "paused before").press(*keys).see(*texts)
             terminal.press(*([] if "z" in keys else ["escape"])).see("? help")
+            if name == "attention":
+                terminal.press("2", "w").see("Tower")
             while terminal.read(1):
                 pass
             paint(terminal.screen).save(folder / f"{name}.png", optimize=True)

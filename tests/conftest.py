@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -50,6 +51,8 @@ def sim(accelerator):
     """The stand-in's counters and switches."""
     if accelerator != "sim":
         pytest.skip("it needs the stand-in's counters and switches")
+    gc.collect()  # Else an earlier test's tensors could be freed during this one, and make room under its cap.
+    simdevice.reset()
     return simdevice
 
 

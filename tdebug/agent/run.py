@@ -21,6 +21,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.views import LIVE_KINDS, MODEL_KINDS, Diagnosis, Finding, Past, SkippedCheck
 from tdebug.recording import tdb
+from tdebug.recording.labels import Labels
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.values import Value
 from tdebug.tensors.internals import Quiet
@@ -56,6 +57,7 @@ class OpenedModel:
     namespace: dict[str, Any]
     root: ActiveCall | None = None  # Once it has returned.
     loss: Callable[[], Any] | None = None
+    loss_of: Callable[[Any], Any] = lambda output: None  # Of another output.
 
 
 class Handles:
@@ -111,8 +113,10 @@ class Run:
         engine.observers += [each for each in observers if each is not None]
         if settings.watch:
             self.watch()
+        self.labels = Labels(launch.labels)
         self.opened: OpenedModel | None = None
         self.saved: tdb.Saved | None = None  # Set if no program is running, and this stands in for one.
+        self.altered: Any = None  # The root's output under the last `whatif`, on the host.
         self.difference: Difference | None = None
         self.of_ranks: list[Finding] = []  # What the ranks that the script started had found when they ended.
         self.revision = 0  # Goes up when a request changes what the panes show.
@@ -201,7 +205,7 @@ class Run:
         """Remove the hooks, and let go of every object of the program's."""
         self.hooks.remove()
         self.engine.release()
-        self.opened = self.saved = self.difference = None
+        self.opened = self.saved = self.difference = self.altered = None
         self.resume()
 
     def require_program(self, what: str) -> None:
@@ -247,6 +251,7 @@ class Run:
             found = first
         else:
             reruns = [Rerun(self.engine, snapshot) for snapshot in self.engine.snapshots]
+            self.recording.labels = self.labels
             report = self.engine.host.report_progress
             found = diagnose(self.recording, reruns, launch.export, launch.ignore, settings.script, report)
             for finding in found.findings:

@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 from torch import Tensor
 
 from tdebug.agent.run import Run
+from tdebug.agent.views.naming import labels_of
 from tdebug.agent.views.stop import describe_model
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.options import Refusal
@@ -80,6 +81,8 @@ def as_saved(run: Run, status: Status, stop: StopPoint | None = None) -> tdb.Sav
         losses=list(map(astuple, run.timeline.curve("loss").points())),
         gradient_norms=list(map(astuple, run.timeline.curve("gradnorm").points())),
         timeline=run.timeline.as_saved(),
+        classes=labels_of(run).classes,
+        vocabulary=run.labels.vocabulary(),
         visit=stop.visit,
         line_ended=stop.line_ended,
         frames=list(stop.frames),

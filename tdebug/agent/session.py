@@ -19,7 +19,7 @@ from tdebug.agent.process.stacks import read_stacks
 from tdebug.agent.process.waiting import Wait
 from tdebug.agent.run import Run
 from tdebug.agent.target import RestartMethod, Target
-from tdebug.agent.views.stop import describe_model, describe_stop
+from tdebug.agent.views.stop import describe_model, describe_stop, labels_mismatch
 from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.engine import Engine, Host, Settings
 from tdebug.protocol import requests
@@ -149,6 +149,7 @@ class Session(Host):
         with Quiet(), run.surroundings():
             stop, model = describe_stop(run, place, status.rank), describe_model(run) or status.model
             stop.displays = self.scope.displays()
+            stop.message = stop.message or labels_mismatch(run, place)
         flush_output()
         self.server.publish(
             state="paused",

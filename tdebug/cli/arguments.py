@@ -75,6 +75,13 @@ def _hosts(text: str) -> list[str]:
     return text.split(",")
 
 
+def _labels_in(name: str) -> list[str]:
+    labels = [line.rstrip() or line for line in read_text(name).rstrip().split("\n")]  # A space may be a token.
+    if not any(labels):
+        raise Refusal(f"--labels {name}: it is empty")
+    return labels
+
+
 def _commands_in(name: str) -> list[str]:
     from tdebug.client.blocks import entries  # It imports every command, which `--help` need not wait for.
 
@@ -115,6 +122,7 @@ def parser_for(verb: str) -> Parser:
         add("--host", dest="hosts", action="extend", default=[], type=_hosts, metavar="HOST", help=where)
     if verb in ("open", "check", "diff", "demo", "run"):
         add("--memory", type=_size, metavar="SIZE", help="budget for kept tensors (default: 2G, or 1/4 of free memory)")
+        add("--labels", type=_labels_in, default=[], metavar="FILE", help="class names, one a line")
         add("--eager", action="store_true", help="run torch.compile regions eagerly, to step into them")
         add("--ignore", action="append", default=[], type=_ignore, metavar="KIND[:PATTERN]", help="silence a finding")
         add("--export", action="store_true", help="treat the export findings as warnings")

@@ -72,6 +72,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
         memory=options.memory,
         eager=options.eager,
         ignore=options.ignore,
+        labels=options.labels,
         export=options.export,
         catch=verb not in ("check", "diff"),
         interactive=verb not in ("check", "diff"),

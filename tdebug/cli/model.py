@@ -20,7 +20,7 @@ def add_model_options(parser: Parser) -> None:
         dest="inputs",
         action="append",
         metavar="[NAME=]SPEC",
-        help="an input: 2x3x224x224, ids=2x16:i64, a file",
+        help="an input: 2x3x224x224, ids=2x16:i64, a file, 'text:A sentence'",
     )
     add(
         "-a",
@@ -33,6 +33,7 @@ def add_model_options(parser: Parser) -> None:
     add("--define", dest="defines", action="append", metavar="NAME=VALUE", help="replace a global of the file")
     add("--setup", action="append", metavar="CODE", help="Python to run after the model is built")
     add("--weights", metavar="FILE", help="a state dict, checkpoint, safetensors file or archive")
+    add("--tokenizer", metavar="NAME", help="for -i 'text:...': a hub name, a folder, or a variable of the file")
     add("--loss", metavar="EXPR", help="the scalar to back-propagate, in terms of `out`")
     add("--train", dest="mode", action="store_const", const="train", help="put the model in training mode")
     add("--eval", dest="mode", action="store_const", const="eval", help="put the model in eval mode")

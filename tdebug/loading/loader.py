@@ -20,12 +20,14 @@ from tdebug.loading.inputs.examples import examples_of
 from tdebug.loading.inputs.factory import InputFactory
 from tdebug.loading.inputs.resolver import InputResolver
 from tdebug.loading.inputs.specs import float_dtype
+from tdebug.loading.inputs.texts import find_tokenizer
 from tdebug.loading.signatures import forward_of, name_of
 from tdebug.loading.source import expressions
 from tdebug.loading.source.importing import fresh_imports
 from tdebug.loading.targets import OpenedTarget, open_target
 from tdebug.loading.weights.checkpoint import Checkpoint, load_weights
 from tdebug.protocol.options import LoadOptions, Refusal
+from tdebug.recording.labels import tokenizer_among
 from tdebug.tensors import devices
 from tdebug.tensors.frames import is_user_file
 from tdebug.tensors.unfilled import AllocationWatch
@@ -43,6 +45,7 @@ class Loaded:
     line: int
     notes: list[str]  # a line each on what was guessed, skipped or missing
     guessed_inputs: bool
+    tokenizer: Any = None
 
 
 def load(
@@ -70,6 +73,8 @@ def load(
                     model.to(device, dtype)
         report("making the inputs")
         factory = InputFactory(model, opened.namespace, options.seed, dtype, device, notes)
+        factory.tokenizer = find_tokenizer(options, model, opened.model_file)
+        factory.hub_name = options.target[3:] if options.target.startswith("hf:") else ""
         resolver = InputResolver(factory, options)
         as_written = not (options.arguments or options.defines or opened.built.hyperparameters)
         own = examples_of(opened.built, opened.model_file, as_written=as_written)
@@ -81,7 +86,9 @@ def load(
                     raise Refusal(f"The model cannot run: {describe(error)}")
     file, line = _place(opened)
     loss_fn, notes = _loss(opened, options.loss), list(dict.fromkeys(notes))
-    return Loaded(model, args, kwargs, loss_fn, opened.namespace, autocast, file, line, notes, resolver.guessed)
+    tokenizer = factory.tokenizer or (opened.model_file and tokenizer_among(opened.model_file.made))
+    found = loss_fn, opened.namespace, autocast, file, line, notes, resolver.guessed, tokenizer
+    return Loaded(model, args, kwargs, *found)
 
 
 @contextlib.contextmanager

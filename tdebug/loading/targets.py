@@ -174,7 +174,9 @@ def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opene
         report(f"loading {name}")
         name = os.path.expanduser(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        for path, text in expressions.pairs("-a", options.arguments).items():
+        fields = expressions.pairs("-a", options.arguments)
+        kernel = fields.pop("attn_implementation", "").strip("'\"")  # It is no field, but an option of loading.
+        for path, text in fields.items():
             key = path.removeprefix("config.")
             if not hasattr(config, key.partition(".")[0]):
                 raise Refusal(f"-a {path}: the config has no field {key}.{did_you_mean(key, config.to_dict())}")
@@ -185,7 +187,8 @@ def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opene
         # Transformers 5 loads the weights in the dtype that they were saved in, and earlier versions in float32.
         dtype = config.dtype if int(transformers.__version__.partition(".")[0]) >= 5 else torch.float32
         require_fit(lambda: [(maker(config) if saved else maker.from_config(config)).to(dtype)])
-        return OpenedTarget(BuiltModel(maker.from_pretrained(name, config=config)))
+        extras = {"attn_implementation": kernel} if kernel else {}
+        return OpenedTarget(BuiltModel(maker.from_pretrained(name, config=config, **extras)))
 
 
 def _refuse_defines(options: LoadOptions) -> None:

@@ -51,6 +51,7 @@ class Launch(Struct, kw_only=True):
     memory: int | None = None
     eager: bool = False
     ignore: list[str] = []
+    labels: list[str] = []
     export: bool = False
     catch: bool = True  # Whether to stop at a NaN or Inf.
     caught: list[str] = field(default_factory=lambda: ["nonfinite-update"])  # The kinds of loop finding to stop at.

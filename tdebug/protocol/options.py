@@ -16,6 +16,7 @@ class LoadOptions(Struct, kw_only=True):
     defines: list[str] = []  # --define
     setup: list[str] = []
     weights: str | None = None
+    tokenizer: str | None = None
     loss: str | None = None
     mode: Literal["train", "eval"] | None = None
     device: str | None = None
@@ -78,6 +79,7 @@ def command_line(options: LoadOptions) -> str:
         "-i": options.inputs,
         "--setup": options.setup,
         "--weights": [options.weights],
+        "--tokenizer": [options.tokenizer],
         "--loss": [options.loss],
         "--device": [options.device],
         "--dtype": [options.dtype],

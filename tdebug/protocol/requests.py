@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
+from tdebug.protocol.meaning import EachRow, Prediction, Saliency, WhatIf
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.stacks import Stacks
 from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
@@ -222,6 +223,33 @@ class ReadPicture(Request[Picture]):
     rgb: bool = True
     only: list[int] = []  # Show just these channels, to match another picture.
     half_blocks: bool = True  # Whether a cell shows two pixels, one above the other, or only one.
+    shared: bool = True  # Whether tiles share a scale and show extremes, or each has its own and shows means.
+    ticks: bool = False  # Whether to leave room beside a lone tile for the names of its rows and columns.
+
+
+class ReadTop(Request[Prediction]):
+    handle: int | None  # By default, the root's logits.
+    count: int
+    at: int | None = None
+
+
+class ReadSaliency(Request[Saliency]):
+    expression: str
+    layer: str
+    at: int | None
+    width: int
+    height: int
+    half_blocks: bool
+
+
+class EvaluateEach(Request[list[EachRow]]):
+    pattern: str
+    source: str
+
+
+class TryEdit(Request[WhatIf]):
+    pattern: str
+    statement: str
 
 
 class ReadGraph(Request[GraphRows]):

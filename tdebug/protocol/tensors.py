@@ -92,6 +92,8 @@ class TensorInfo(Struct, kw_only=True):
     gradient: int | None = None  # The handle of its gradient.
     hint: str = ""  # What its axes probably mean: "image", "kernel" or "signal".
     axes: list[str] = []  # What each one probably is, such as "batch" or "head". Empty for one that is unknown.
+    call: int | None = None  # A call of the root whose tokens and classes name its places.
+    predicts: bool = False  # Whether it is that root's scores for its classes.
 
     @property
     def readable_shape(self) -> tuple[int, ...]:
@@ -119,6 +121,8 @@ class Window(Struct):
     row_axis: int | None
     column_axis: int | None
     cells: list[list[str]]
+    row_labels: list[str] = []  # If they are tokens or classes.
+    column_labels: list[str] = []
 
 
 class Tile(Struct):
@@ -128,6 +132,10 @@ class Tile(Struct):
     rows: list[list[float]]
     dead: bool = False
     sources: list[list[int]] = []  # When zoomed: which element of the plane each pixel shows, counted row by row.
+    ends: tuple[float, float] | None = None  # With a scale of its own: its least and greatest finite element.
+    spikes: list[tuple[int, int]] = []  # Pixels whose mean would hide an element far beyond the rest.
+    hidden: list[tuple[int, int]] = []  # Pixels of attention that a mask hides.
+    label: str = ""
 
 
 class Axes(Struct, frozen=True):
@@ -136,9 +144,9 @@ class Axes(Struct, frozen=True):
     column: int | None = None
 
 
-def tile_footprint(size: tuple[int, int]) -> tuple[int, int]:
-    """The columns and lines that a tile of this size takes, with the label above it and the gap beside it."""
-    return max(size[0], 4) + 1, math.ceil(size[1] / 2) + 1
+def tile_footprint(size: tuple[int, int], own_scale: bool) -> tuple[int, int]:
+    """The columns and lines that a tile takes, with the label above it, any range below, and the gap beside it."""
+    return max(size[0], 7 if own_scale else 4) + 1, math.ceil(size[1] / 2) + 1 + own_scale
 
 
 class Picture(Struct, kw_only=True):
@@ -157,3 +165,7 @@ class Picture(Struct, kw_only=True):
     dead: int = 0
     reduced: bool = False
     block: tuple[int, int] = (1, 1)  # The rows and columns of elements that one value of a tile stands for.
+    own_scales: bool = False
+    margin: tuple[int, int] = (0, 0)  # The columns left of a lone tile, and the lines under it, for its ticks.
+    row_labels: list[str] = []  # For the first element of each block, if they are tokens or classes.
+    column_labels: list[str] = []

@@ -231,6 +231,7 @@ class CallRow(Struct, kw_only=True):
     label: str
     type: str = ""
     kind: str = "module"
+    token: str | None = None  # The last that a root was given.
     variable: str = ""  # The one that an op's result was assigned to.
     pattern: str = ""  # What a breakpoint on this row would be set on.
     shape: tuple[int, ...] | None = None

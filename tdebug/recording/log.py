@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tdebug.protocol.views import Phase, Span, When
 from tdebug.recording import statements
+from tdebug.recording.labels import Labels
 from tdebug.recording.lines import Lines, Visit
 from tdebug.recording.store import Store
 from tdebug.recording.structure import leaves, values_in
@@ -189,7 +190,7 @@ class Recording:
         self.top_level: list[int] = []
         self.nodes: dict[int, Node] = {}
         self.events: list[Event] = []
-        self.lines = Lines()
+        self.lines, self.labels = Lines(), Labels()
         self.passes: list[Pass] = []
         self.models: list[Model] = []
         self.failure: Failure | None = None

@@ -118,14 +118,14 @@ def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and bool(old == new))
 
 
-def thaw(item: Any, tensor_of: Callable[[Value], Tensor]) -> Any:
-    """A frozen variable as an expression sees it."""
+def thaw(item: Any, tensor_of: Callable[[Value], Tensor], keeps_opaque: bool = False) -> Any:
+    """A frozen structure as an expression sees it."""
     if isinstance(item, Value):
         return tensor_of(item)
-    if isinstance(item, Opaque):
+    if isinstance(item, Opaque) and not keeps_opaque:
         target = item.target() if isinstance(item, Reference) else None
         return NotKept(str(item)) if target is None else target
     if isinstance(item, dict):
-        parts = {key: thaw(part, tensor_of) for key, part in item.items()}
+        parts = {key: thaw(part, tensor_of, keeps_opaque) for key, part in item.items()}
         return SimpleNamespace(**parts) if isinstance(item, Attributes) else type(item)(parts)
-    return type(item)(thaw(part, tensor_of) for part in item) if type(item) in (tuple, list) else item
+    return type(item)(thaw(part, tensor_of, keeps_opaque) for part in item) if type(item) in (tuple, list) else item

@@ -1,18 +1,34 @@
 """Feature maps: half blocks in colour, or a ramp of glyphs where there is too little colour or no Unicode."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TypeVar
 
+from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
 
-from tdebug.protocol.tensors import Picture, Tile
+from tdebug.protocol.tensors import Picture, Tile, tile_footprint
 from tdebug.render import plots
 from tdebug.render.tensors import index_text
-from tdebug.render.text import DIM, FAULT, QUIET, SUSPECT, TerminalStyle, dimensions, figure, fit, flow, safe
+from tdebug.render.text import (
+    DIM,
+    FAULT,
+    GRADIENT,
+    QUIET,
+    SUSPECT,
+    TerminalStyle,
+    dimensions,
+    figure,
+    fit,
+    flow,
+    plain_label,
+    safe,
+)
 
 LEVELS = 12
+T = TypeVar("T")
 Color = tuple[int, int, int]
 # From zero to the extreme, for positive and for negative values. Red is kept for NaN and Inf.
 _SCALES: dict[bool, tuple[list[Color], list[Color]]] = {
@@ -20,8 +36,12 @@ _SCALES: dict[bool, tuple[list[Color], list[Color]]] = {
     False: ([(244, 244, 240), (235, 150, 40), (110, 55, 0)], [(244, 244, 240), (80, 150, 225), (10, 45, 120)]),
 }
 _BROKEN: Color = (255, 0, 60)
+_SPIKE: Color = (255, 90, 255)
+_HIDDEN: dict[bool, Color] = {True: (66, 70, 78), False: (190, 194, 200)}
+HIDDEN, SPIKED = "/", "!"
 _RAMPS = {False: (" ░▒▓█", " -=≡○"), True: (" .+*#", " ,-=O")}
-Paint = Callable[[float, float | None], tuple[str, Style | str]]
+Pixel = float | str  # A value, or one of those two marks.
+Paint = Callable[[Pixel, Pixel | None], tuple[str, Style | str]]
 
 
 @cache
@@ -37,40 +57,61 @@ def _style(upper: Color, lower: Color | None) -> Style:
     return Style(color="rgb({},{},{})".format(*upper), bgcolor=lower and "rgb({},{},{})".format(*lower))
 
 
-def _range(picture: Picture) -> tuple[float, float]:
+def _range(low: float, high: float) -> tuple[float, float]:
     """The value drawn as nothing, and the distance from it to the end of the scale."""
-    low, high = picture.low, picture.high
     base = 0.0 if low <= 0 <= high or low == high else low if low > 0 else high
     return base, max(abs(high - base), abs(low - base)) or 1.0
 
 
-def _painter(picture: Picture, terminal: TerminalStyle) -> Paint:
-    base, reach = _range(picture)
+def _painter(low: float, high: float, terminal: TerminalStyle) -> Paint:
+    base, reach = _range(low, high)
 
-    def color(value: float) -> Color:
+    def color(value: Pixel) -> Color:
+        if isinstance(value, str):
+            return _SPIKE if value == SPIKED else _HIDDEN[terminal.dark]
         return _color(round((value - base) / reach * LEVELS), terminal.dark) if math.isfinite(value) else _BROKEN
 
-    def paint(upper: float, lower: float | None) -> tuple[str, Style | str]:
+    def paint(upper: Pixel, lower: Pixel | None) -> tuple[str, Style | str]:
         both = [upper] if lower is None else [upper, lower]
+        numbers = [value for value in both if not isinstance(value, str)]
+        broken = [value for value in numbers if not math.isfinite(value)]
         # In colour, half a cell can be red: a letter there would hide a finite neighbour.
-        if not (any if terminal.pixels else all)(map(math.isfinite, both)):
-            return "N" if any(map(math.isnan, both)) else "I", _style((255,) * 3, _BROKEN) if terminal.pixels else FAULT
+        if broken and (len(broken) == len(both) or not terminal.pixels):
+            style = _style((255,) * 3, _BROKEN) if terminal.pixels else FAULT
+            return "N" if any(map(math.isnan, broken)) else "I", style
         if terminal.pixels:
             return "▀", _style(color(upper), None if lower is None else color(lower))
-        share = max((value - base for value in both), key=abs) / reach
+        if SPIKED in both or not numbers:
+            return (SPIKED, f"bold {GRADIENT}") if SPIKED in both else (HIDDEN, DIM)
+        share = max((value - base for value in numbers), key=abs) / reach
         level = min(4, math.ceil(abs(share) * 4 - 0.2))
         return _RAMPS[terminal.ascii][share < 0][level], QUIET if share < 0 else SUSPECT
 
     return paint
 
 
-def _enlarged(tile: Tile, size: tuple[int, int]) -> list[list[float]]:
-    rows, (width, height) = tile.rows, size
+def _own_painter(tile: Tile, terminal: TerminalStyle) -> Paint:
+    spikes = set(tile.spikes)
+    pixels = ((value, (y, x)) for y, row in enumerate(tile.rows) for x, value in enumerate(row))
+    finite = [value for value, place in pixels if math.isfinite(value) and place not in spikes]
+    return _painter(min(finite, default=0), max(finite, default=0), terminal)
+
+
+def _enlarged(rows: Sequence[Sequence[T]], size: tuple[int, int]) -> list[list[T]]:
+    width, height = size
     return [[rows[y * len(rows) // height][x * len(rows[0]) // width] for x in range(width)] for y in range(height)]
 
 
+def _marked(tile: Tile) -> list[list[Pixel]]:
+    marks = dict.fromkeys(tile.hidden, HIDDEN) | dict.fromkeys(tile.spikes, SPIKED)
+    return [
+        [marks.get((y, x), value) if math.isfinite(value) else value for x, value in enumerate(row)]
+        for y, row in enumerate(tile.rows)
+    ]
+
+
 def _cells(tile: Tile, picture: Picture, paint: Paint, cursor: tuple[int, int] | None) -> list[Text]:
-    pixels, (width, height) = _enlarged(tile, picture.size), picture.size
+    pixels, (width, height) = _enlarged(_marked(tile), picture.size), picture.size
     marked = None
     if cursor is not None:  # The middle of the element's block.
         marked = (
@@ -88,7 +129,7 @@ def _cells(tile: Tile, picture: Picture, paint: Paint, cursor: tuple[int, int] |
 
 
 def _photograph(picture: Picture, terminal: TerminalStyle) -> list[Text]:
-    planes = [_enlarged(tile, picture.size) for tile in picture.tiles]
+    planes = [_enlarged(tile.rows, picture.size) for tile in picture.tiles]
     low, high = (0.0, 1.0) if picture.low >= 0 and 0.5 < picture.high <= 1 else (picture.low, picture.high)
 
     def color(y: int, x: int) -> Color:
@@ -114,12 +155,45 @@ def _photograph(picture: Picture, terminal: TerminalStyle) -> list[Text]:
 
 
 def _caption(tile: Tile, width: int, chosen: bool) -> Text:
-    text = str(tile.channel)
+    text = fit(f"{tile.channel} {tile.label}".strip(), width).rstrip() if tile.label else str(tile.channel)
     if tile.dead:
         text += " dead" if width >= len(f"{text} dead") else "∅"
     return Text.assemble(
-        (text, ("reverse " if chosen else "") + (SUSPECT if tile.dead else DIM)), fit("", width - len(text))
+        (text, ("reverse " if chosen else "") + (SUSPECT if tile.dead else DIM)), fit("", width - cell_len(text))
     )
+
+
+def _ends(tile: Tile, width: int) -> Text:
+    """As many digits as fit."""
+    low, high = tile.ends or (math.nan, math.nan)
+    choices = [*(f"{figure(low, n)}…{figure(high, n)}" for n in (2, 1)), f"±{figure(max(-low, high), 1)}", ""]
+    return Text(next(text for text in choices if len(text) <= width).ljust(width), DIM)
+
+
+def _with_ticks(lines: list[Text], picture: Picture) -> list[Text]:
+    rows, (width, height), (left, below) = picture.tiles[0].rows, picture.size, picture.margin
+    last = -1
+    for number, line in enumerate(lines):
+        row = 2 * number * len(rows) // height
+        name = plain_label(picture.row_labels[row]) if picture.row_labels else str(row * picture.block[0])
+        is_due = row != last and (picture.row_labels or height > 2 * len(rows) or number % 2 == 0)
+        name = fit(name, left - 1).rstrip() if is_due else ""
+        lines[number] = Text.assemble(
+            " " * (left - 1 - cell_len(name)), (name, "" if picture.row_labels else DIM), " ", line
+        )
+        last = row
+    count, step = len(rows[0]), width // len(rows[0])
+    names = [plain_label(name) for name in picture.column_labels]
+    if names and below > 1 and step <= max(map(cell_len, names)):  # They are written downwards.
+        letters = ([fit(name[n : n + 1], step) for name in names] for n in range(below))
+        return lines + [Text(" " * left + "".join(row)) for row in letters]
+    ticks = ""
+    for column in range(count):
+        name = fit(names[column], max(1, step - 1)).rstrip() if names else str(column * picture.block[1])
+        start = column * step
+        if (not ticks or cell_len(ticks) + (0 if names else 1) < start) and start + cell_len(name) <= width + 1:
+            ticks += " " * (start - cell_len(ticks)) + name
+    return [*lines, Text(" " * left + ticks, "" if names else DIM)]
 
 
 def _signal(tile: Tile, picture: Picture, terminal: TerminalStyle) -> list[Text]:
@@ -136,7 +210,8 @@ def draw(
     """`chosen` is a position among the tiles; `cursor` a row and column of a lone tile's pixels."""
     if picture.style == "rgb":
         return _photograph(picture, terminal)
-    paint, width = _painter(picture, terminal), max(picture.size[0], 4)
+    paint = _painter(picture.low, picture.high, terminal)
+    width = tile_footprint(picture.size, picture.own_scales)[0] - 1
     lines: list[Text] = []
     for start in range(0, len(picture.tiles), picture.across):
         tiles = picture.tiles[start : start + picture.across]
@@ -146,8 +221,64 @@ def draw(
             lines += _signal(tiles[0], picture, terminal)
         else:
             gap = Text(" " * (1 + width - picture.size[0]))
-            lines += [gap.join(parts) for parts in zip(*(_cells(tile, picture, paint, cursor) for tile in tiles))]
-    return lines
+            paints = [_own_painter(tile, terminal) if picture.own_scales else paint for tile in tiles]
+            drawn = (_cells(tile, picture, own, cursor) for tile, own in zip(tiles, paints))
+            lines += [gap.join(parts) for parts in zip(*drawn)]
+            lines += [Text(" ").join(_ends(tile, width) for tile in tiles)] * picture.own_scales
+    return _with_ticks(lines, picture) if picture.margin[0] else lines
+
+
+def highlight(share: float, terminal: TerminalStyle) -> Style | str:
+    """The style of a word whose score is this share of the greatest, from -1 to 1."""
+    if not terminal.pixels or not math.isfinite(share):
+        return "reverse" if abs(share) > 0.6 else "underline" if abs(share) > 0.25 else ""
+    paper = _color(round(share * LEVELS), terminal.dark)
+    return _style((0, 0, 0) if sum(paper) > 380 else (235, 235, 235), paper)
+
+
+def strips(rows: list[list[float]], width: int, terminal: TerminalStyle) -> tuple[list[Text], list[Text]]:
+    """A line for each vector, on one scale, and the legend."""
+    block = math.ceil(len(rows[0]) / width)
+    rows = [
+        [max(row[at : at + block], key=lambda v: abs(v) if v == v else math.inf) for at in range(0, len(row), block)]
+        for row in rows
+    ]
+    finite = [value for row in rows for value in row if math.isfinite(value)] or [0]
+    paint, zoom = _painter(min(finite), max(finite), terminal), max(1, min(4, width // len(rows[0])))
+    lines = [Text.assemble(*(paint(value, value) for value in row for _ in range(zoom))) for row in rows]
+    note = Text(f"extreme of each {block}" if block > 1 else "", DIM)
+    return lines, flow([_scale(min(finite), max(finite), terminal, width), note], width, "  ")
+
+
+def overlay(picture: Picture, heat: list[list[float]], terminal: TerminalStyle, width: int) -> list[Text]:
+    """Heat over a picture in grey. Without colour, the two are side by side."""
+    peak = max(value for row in heat for value in row)
+    scale = flow([_scale(0, peak, terminal, width)], width)
+    if not terminal.pixels:
+        cells = _cells(Tile(None, heat), picture, _painter(0, peak, terminal), None)
+        return side_by_side([_photograph(picture, terminal), cells], picture.size[0]) + scale
+    grey, hot = _enlarged(picture.tiles[0].rows, picture.size), _enlarged(heat, picture.size)
+
+    def color(y: int, x: int) -> Color:
+        share = hot[y][x] / (peak or 1)
+        light = (grey[y][x] - picture.low) / ((picture.high - picture.low) or 1)
+        if not math.isfinite(share + light):
+            return _BROKEN
+        warm, weight = _color(round((0.4 + 0.6 * share) * LEVELS), True), round(min(0.85, share * 1.2), 1)
+        red, green, blue = (round(round(light * 15) * 10 * (1 - weight) + part * weight) for part in warm)
+        return red, green, blue
+
+    columns, rows = picture.size
+    pairs = (
+        [(color(y, x), color(y + 1, x) if y + 1 < rows else None) for x in range(columns)] for y in range(0, rows, 2)
+    )
+    return [Text.assemble(*(("▀", _style(*pair)) for pair in row)) for row in pairs] + scale
+
+
+def _scale(low: float, high: float, terminal: TerminalStyle, width: int) -> Text:
+    paint, steps = _painter(low, high, terminal), max(5, min(21, width - 22))
+    values = (min(high, max(low, low * (1 - n / (steps - 1)) + high * (n / (steps - 1)))) for n in range(steps))
+    return Text.assemble(figure(low) + " ", *(paint(value, value) for value in values), " " + figure(high))
 
 
 def heading(name: str, picture: Picture, width: int, stepped: int | None = None) -> list[Text]:
@@ -170,21 +301,23 @@ def heading(name: str, picture: Picture, width: int, stepped: int | None = None)
 
 def legend(picture: Picture, terminal: TerminalStyle, width: int) -> list[Text]:
     items = []
-    if picture.style == "heat":
-        paint, steps = _painter(picture, terminal), max(5, min(21, width - 22))
-        scale = Text(figure(picture.low) + " ")
-        for step in range(steps):
-            value = picture.low * (1 - step / (steps - 1)) + picture.high * (step / (steps - 1))
-            scale.append(*paint(min(picture.high, max(picture.low, value)), min(picture.high, max(picture.low, value))))
-        items.append(scale.append(" " + figure(picture.high)))
+    if picture.own_scales:
+        items.append(Text("each on its own scale", DIM))
+    elif picture.style == "heat":
+        items.append(_scale(picture.low, picture.high, terminal, width))
     elif picture.style == "rgb":
         items.append(Text(f"{figure(picture.low)} to {figure(picture.high)}", DIM))
     if any(not math.isfinite(value) for tile in picture.tiles for row in tile.rows for value in row):
         key = "red: NaN (N) or Inf (I)" if terminal.pixels else "N is NaN, I is Inf"
         items.append(Text(key if picture.style == "heat" else "NaN or Inf marked", FAULT))
+    for mark, name in ((HIDDEN, "masked"), (SPIKED, "spike")):
+        if any(tile.hidden if mark == HIDDEN else tile.spikes for tile in picture.tiles):
+            items.append(Text.assemble(_painter(0, 1, terminal)(mark, mark), (f" {name}", DIM)))
     if picture.reduced:
         block = picture.block[1] if picture.style == "line" else dimensions(picture.block)
-        items.append(Text(f"{'mean' if picture.style == 'rgb' else 'extreme'} of each {block}", DIM))
+        items.append(
+            Text(f"{'mean' if picture.style == 'rgb' or picture.own_scales else 'extreme'} of each {block}", DIM)
+        )
     return flow(items, width)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from tdebug.protocol.tensors import Histogram, Layout, TensorInfo, Window
@@ -17,12 +18,14 @@ from tdebug.render.text import (
     fit,
     flow,
     labelled,
+    plain_label,
     signature,
     size_in_bytes,
     wrap,
 )
 
 CELL = 10
+LABEL_MARGIN = 12
 _FIGURES = ("min", "max", "mean", "std")
 _ROLE_STYLES = {"in": "", "out": "bold", "param": DIM, "buffer": DIM, "grad": GRADIENT, "expr": ""}
 
@@ -218,23 +221,34 @@ def index_text(corner: list[int], free: tuple[int | None, ...], chosen: int | No
     return Text.assemble("[", Text(", ").join(parts), "]")
 
 
+def _right(text: str, width: int) -> str:
+    text = fit(text, width).rstrip()
+    return " " * (width - cell_len(text)) + text
+
+
 def grid(window: Window, width: int, cursor: list[int] | None = None, stepped: int | None = None) -> list[Text]:
     top, left = (0 if axis is None else window.corner[axis] for axis in (window.row_axis, window.column_axis))
     corner = index_text(window.corner, (window.row_axis, window.column_axis), stepped)
-    margin = max(corner.cell_len, len(str(top + len(window.cells))))
+    row_names = window.row_labels
+    margin = max(corner.cell_len, len(str(top + len(window.cells))), LABEL_MARGIN * bool(row_names))
     cell = max(CELL, *(len(text) + 1 for row in window.cells for text in row))
     columns = range(min(len(window.cells[0]), max(1, (width - margin) // cell)))
     corner.pad_right(margin - corner.cell_len)
     lines = [corner.append("".join(f"{left + column:>{cell}}" for column in columns), DIM)]
+    if window.column_labels:
+        names = (_right(plain_label(window.column_labels[column]), cell - 1) for column in columns)
+        lines.append(Text(" " * margin + "".join(" " + name for name in names)))
     for number, row in enumerate(window.cells):
-        line = Text.assemble((f"{'' if window.row_axis is None else top + number:>{margin}}", DIM))
+        index = "" if window.row_axis is None else str(top + number)
+        name = _right(plain_label(window.row_labels[number]), margin - len(index) - 1) + " " if row_names else ""
+        line = Text.assemble(name, (index if name else index.rjust(margin), DIM))
         for column in columns:
             text = row[column]
             here = cursor is not None and all(
                 axis is None or cursor[axis] == at
                 for axis, at in ((window.row_axis, top + number), (window.column_axis, left + column))
             )
-            style = FAULT if "nan" in text else SUSPECT if "inf" in text else DIM if text == "0" else ""
+            style = FAULT if "nan" in text else SUSPECT if "inf" in text else DIM if text in ("0", "masked") else ""
             line.append(" " * (cell - len(text))).append(text, f"{style} reverse" if here else style)
         lines.append(line)
     return lines

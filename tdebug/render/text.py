@@ -23,7 +23,7 @@ _NOT_ASCII = re.compile("[^\x00-\x7f]")
 _GLYPHS_BY_ASCII = {
     "-": "─━",
     "|": "│┃▏▕",
-    "+": "╭╮╰╯┌┐└┘├┤┬┴┼",
+    "+": "±╭╮╰╯┌┐└┘├┤┬┴┼",
     "*": "●•◆",
     "o": "○",
     ">": "▶▸→›",
@@ -37,8 +37,10 @@ _GLYPHS_BY_ASCII = {
     "!": "▲",
     "=": "✓",
     "e": "✎",
-    "#": "█▇▆▅▀≠",
-    "_": "▄▃▂▁",
+    "#": "█▇▆▅▀≠▉▊▋▌",
+    ":": "▍▎",
+    "$": "↵",
+    "_": "▄▃▂▁␣",
     "0": "∅",
     " ": "\xa0",
 }
@@ -175,6 +177,21 @@ def definition(term: Text, meaning: str, column: int, width: int) -> list[Text]:
     if term.cell_len >= column:
         return [term, first, *rest]
     return [Text.assemble(term, first[term.cell_len :]), *rest]
+
+
+def plain_label(label: str) -> str:
+    """A token or class, where there is no room for quotes."""
+    return printable(label.replace("\n", "↵").strip()) or "␣"
+
+
+def shown_label(label: str) -> str:
+    """In quotes if spaces at its ends, or control characters, would go unseen."""
+    return label if label and label == label.strip() and label.isprintable() else repr(label)
+
+
+def bar(share: float, width: int) -> str:
+    eighths = round(max(0.0, min(share, 1.0)) * max(0, width) * 8)
+    return "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
 
 
 def labelled(label: str, value: object, style: str = "") -> Text:

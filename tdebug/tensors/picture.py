@@ -5,7 +5,7 @@ All arithmetic is on the host: a device may be full, or have no float64.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,10 @@ from tdebug.tensors.window import clamp_index, plane
 
 SMALL_PLANE = 32  # Planes with no longer side are put on more pages, and not shrunk.
 SHRUNKEN_TILE = 10  # The side that a larger plane may be shrunk to, so that more fit on a page.
+AVERAGED_TILES = (12, 14, 16)  # Of these sides, the one that fills most of the page.
+LABEL_WIDTH, LABEL_HEIGHT = 10, 5
+NAMED_BLOCK = 8  # A column that stands for more is not named after its first.
+SPIKE = 10  # How many times beyond the extremes of all but a few other blocks.
 SMALLEST_TILE = 6
 ZOOM_LIMIT = 8
 LINE_HEIGHT = 8
@@ -30,6 +34,7 @@ class _Room(NamedTuple):
     width: int
     height: int  # In half cells.
     pixel_height: int  # 2 where the terminal cannot show two pixels in a cell.
+    own_scales: bool = False
 
 
 class _Scale(NamedTuple):
@@ -60,6 +65,8 @@ def _axes_by_role(shape: tuple[int, ...], roles: Sequence[str]) -> Axes | None:
     """Heads or an image's channels are tiles, and the batch is never drawn. None if the roles do not settle it."""
     drawn = {axis: role for axis, role in enumerate(roles) if role != "batch" and shape[axis] > 1}
     heads, positions, channels = ([a for a in drawn if drawn[a] == role] for role in ("head", "position", "channel"))
+    if list(drawn) == [*heads, 3] == [1, 3]:  # One query: a row for each head.
+        return Axes(None, 1, 3)
     if len(drawn) != len(heads + positions + channels):
         return None
     if len(positions) == 2 and len(heads + channels) == 1:
@@ -69,7 +76,15 @@ def _axes_by_role(shape: tuple[int, ...], roles: Sequence[str]) -> Axes | None:
     return None
 
 
-def picture(tensor: Tensor, hint: str, request: ReadPicture, roles: Sequence[str] = ()) -> Picture:
+def picture(
+    tensor: Tensor,
+    hint: str,
+    request: ReadPicture,
+    roles: Sequence[str] = (),
+    namer: Callable[[int | None, list[int]], Callable[[int], str] | None] = lambda axis, index: None,
+    hidden: Tensor | None = None,
+) -> Picture:
+    """`namer` gives the names along an axis, if it has any. `hidden` marks the elements that a mask hides."""
     shape = tuple(tensor.shape)
     index = clamp_index(request.index, tensor)
     axes = request.axes or _axes_by_role(shape, roles if len(roles) == len(shape) else ()) or default_axes(shape, hint)
@@ -79,6 +94,9 @@ def picture(tensor: Tensor, hint: str, request: ReadPicture, roles: Sequence[str
     room = _Room(width, 2 * lines, 1 if request.half_blocks else 2)
     result = Picture(style="heat", axes=axes, index=index, shape=shape, tiles=[], across=1, size=(0, 0), low=0, high=0)
     alone = request.channel is not None or channels == 1
+    names = [namer(axis, index) for axis in (axes.tile, axes.row, axes.column)]
+    if alone and request.ticks and axes.row is not None:
+        result.margin, room = _with_margin(rows, columns, room, bool(names[1]), bool(names[2]))
     if hint == "image" and request.rgb and not alone and channels == 3 and min(rows, columns) >= 4:
         result.style, result.order = "rgb", [0, 1, 2]
         result.block, result.size = _fit(rows, columns, room)
@@ -86,6 +104,8 @@ def picture(tensor: Tensor, hint: str, request: ReadPicture, roles: Sequence[str
         result.style, result.block = "line", (1, math.ceil(columns / width))
         result.size = width, room.height if alone else LINE_HEIGHT
     else:
+        result.own_scales = not (alone or request.shared)
+        room = room._replace(own_scales=result.own_scales)
         result.block, result.size = _fit(rows, columns, room) if alone else _fit_tiles(stack, room)
     if alone:
         result.order = [max(0, min(request.channel or 0, channels - 1))]
@@ -96,10 +116,39 @@ def picture(tensor: Tensor, hint: str, request: ReadPicture, roles: Sequence[str
         for channel, values in _fetch(stack, result.order)
     }
     result.tiles = [tiles[channel] for channel in result.order]
+    if hidden is not None and result.style == "heat":
+        planes = plane(hidden, index, [axes.tile, axes.row, axes.column])
+        for tile, channel in zip(result.tiles, result.order):
+            tile.hidden = _wholly_hidden(planes[channel], result.block)
+    for tile in result.tiles:
+        tile.label = names[0](tile.channel or 0) if names[0] else ""
+    if alone:
+        result.row_labels = list(map(names[1], range(0, rows, result.block[0]))) if names[1] else []
+        if names[2] and result.block[1] <= NAMED_BLOCK:
+            result.column_labels = list(map(names[2], range(0, columns, result.block[1])))
     finite = [value for tile in result.tiles for row in tile.rows for value in row if math.isfinite(value)]
     result.low, result.high = min(finite, default=0.0), max(finite, default=0.0)
     result.reduced = result.block != (1, 1)
     return result
+
+
+def _with_margin(
+    rows: int, columns: int, room: _Room, named_rows: bool, named_columns: bool
+) -> tuple[tuple[int, int], _Room]:
+    """The cells to the left of a lone tile and the lines below it, for ticks or names; and the room that is left."""
+    left, lines = LABEL_WIDTH if named_rows else len(str(rows - 1)), room.height // 2
+    step = _fit(rows, columns, _Room(max(1, room.width - left - 1), max(2, room.height - 2), 2)).size[0] // columns
+    below = min(LABEL_HEIGHT, lines // 3) if named_columns and step <= LABEL_HEIGHT else 1
+    if named_rows and lines - rows >= 2:
+        below = min(below, lines - rows)
+    margin = (left + 1, below) if room.width > 3 * left and lines > 3 else (0, 0)
+    tall = 2 if named_rows and rows <= lines - below else room.pixel_height  # A name needs a line of its own.
+    return margin, _Room(room.width - margin[0], 2 * (lines - margin[1]), tall)
+
+
+def _wholly_hidden(hidden: Tensor, block: tuple[int, int]) -> list[tuple[int, int]]:
+    seen = functional.max_pool2d((~hidden)[None].float(), _kernel(hidden, block), ceil_mode=True)
+    return [(y, x) for y, x in (seen[0] == 0).nonzero().tolist()]
 
 
 def _fit(rows: int, columns: int, room: _Room) -> _Scale:
@@ -118,16 +167,21 @@ def _fit_tiles(stack: Tensor, room: _Room) -> _Scale:
     channels, rows, columns = stack.shape
     longest = max(rows, columns)
     least = max(SMALLEST_TILE, room.pixel_height * (longest if longest <= SMALL_PLANE else SHRUNKEN_TILE))
-    for side in range(max(least, min(room.width, room.height)), least - 1, -1):
-        scale = _fit(rows, columns, room._replace(width=min(side, room.width), height=min(side, room.height - 2)))
+    smallest = [max(least, side) for side in AVERAGED_TILES] if room.own_scales and longest > SMALL_PLANE else [least]
+    tallest = max(2, room.height - (4 if room.own_scales else 2))
+
+    def sized(side: int) -> _Scale:
+        return _fit(rows, columns, room._replace(width=min(side, room.width), height=min(side, tallest)))
+
+    for scale in map(sized, range(min(room.width, room.height), smallest[0] - 1, -1)):
         if math.prod(_grid(scale.size, room)) >= channels:
-            break
-    return scale
+            return scale
+    return max(map(sized, smallest), key=lambda scale: math.prod(scale.size) * math.prod(_grid(scale.size, room)))
 
 
 def _grid(size: tuple[int, int], room: _Room) -> tuple[int, int]:
     """How many tiles fit across, and how many down."""
-    columns, lines = tile_footprint(size)
+    columns, lines = tile_footprint(size, room.own_scales)
     return max(1, (room.width + 1) // columns), max(1, room.height // 2 // lines)
 
 
@@ -182,12 +236,31 @@ def _tile(values: Tensor, channel: int | None, result: Picture) -> Tile:
     dead = not (highs.any() or lows.any())
     if result.style == "line":
         return Tile(channel, [lows[0].tolist(), highs[0].tolist()], dead)
+    if result.own_scales:
+        return _averaged(values, Tile(channel, [], dead), result.block, lows, highs)
     # The element farthest from the usual stands for its block, so no spike or dip is hidden.
     floor, ceiling = (float(ends.nanmedian().nan_to_num(0, 0, 0)) for ends in (lows, highs))
     usual = min(max(0.0, floor), ceiling)
     lower = usual - lows > highs - usual
     sources = torch.where(lower, low_places, high_places).tolist() if len(result.order) == 1 else []
     return Tile(channel, torch.where(lower, lows, highs).tolist(), dead, sources)
+
+
+def _averaged(values: Tensor, tile: Tile, block: tuple[int, int], lows: Tensor, highs: Tensor) -> Tile:
+    """A NaN or Inf takes over its pixel by itself."""
+    kernel = _kernel(values, block)
+    bands = values.split(kernel[0] * max(1, CHUNK // (kernel[0] * values.shape[1])))
+    means = [
+        functional.avg_pool2d(as_real(band.cpu())[None], _kernel(band, block), ceil_mode=True)[0] for band in bands
+    ]
+    tile.rows = torch.cat(means).tolist()
+    if len(ends := torch.cat([lows[lows.isfinite()], highs[highs.isfinite()]])):
+        tile.ends = float(ends.min()), float(ends.max())
+    peaks = torch.maximum(lows.abs(), highs.abs()).nan_to_num(0, 0, 0)
+    usual = peaks.flatten().topk(min(peaks.numel(), 2 + peaks.numel() // 50)).values[-1]
+    if block != (1, 1):
+        tile.spikes = [(y, x) for y, x in (peaks > SPIKE * usual).nonzero().tolist()]
+    return tile
 
 
 def _kernel(values: Tensor, block: tuple[int, int]) -> tuple[int, int]:

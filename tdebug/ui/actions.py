@@ -168,6 +168,7 @@ ACTIONS: dict[str, list[Action]] = {
         Action("w", "open", "zoom to one channel, or back", {"map": "zoom", "zoomed": "all"}),
         Action("escape", "open", "back to all the channels", only_in="zoomed"),
         Action(", .", "move_page", "previous or next page or channel", {"map": "page", "zoomed": "channel"}, (-1, 1)),
+        Action("m", "toggle_scale", "one scale and extremes, or a scale for each tile and means", {"map": "scale"}),
         Action("e", "toggle_energy", "sort the channels by energy", {"map": "energy"}),
         Action("g", "toggle_gradient", "show the gradient beside it", _in("map zoomed", "gradient")),
         _NEXT_AXIS,

@@ -1,18 +1,14 @@
 """Models to step through. A test finds a line by the comment at its end."""
 
-import inspect
 import sys
+from pathlib import Path
 
 import torch
 from torch import nn
 
 
 def line(mark):
-    (number,) = [
-        n
-        for n, text in enumerate(inspect.getsource(sys.modules[__name__]).split("\n"), 1)
-        if text.endswith(f"# {mark}")
-    ]
+    (number,) = [n for n, text in enumerate(Path(__file__).read_text().split("\n"), 1) if text.endswith(f"# {mark}")]
     return number
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from tdebug.agent.evaluate.interruption import Interruption
-from tdebug.agent.evaluate.names import NAMES, Absent, Names
+from tdebug.agent.evaluate.names import LATER_NAMES, NAMES, Absent, Names
 from tdebug.agent.evaluate.place import Place, Recorded, usable
 from tdebug.agent.evaluate.results import describe_result
 from tdebug.agent.evaluate.tensors import TensorProvider
@@ -53,6 +53,10 @@ def _is_timeless(variable: Any) -> bool:
     return callable(variable) or isinstance(variable, ModuleType)
 
 
+class Interrupted(Refusal):
+    pass
+
+
 class Scope:
     def __init__(self, run: Run, variables: dict[str, Any], displayed: list[str]) -> None:
         self._run = run
@@ -72,6 +76,7 @@ class Scope:
         place: Place,
         then: Callable[[Any], Any] = lambda result: result,
         graph: Literal["live", "stand-ins"] | None = None,
+        given: dict[str, Any] | None = None,
     ) -> Any:
         """`then` runs under the same protection, as a `repr` or `bool` is the user's code too.
 
@@ -82,7 +87,7 @@ class Scope:
         try:
             with self._run.engine.isolated(guard=ModuleStateGuard()), self.interruption.allowed():
                 statements, expression, names = _compile(textwrap.dedent(source).strip())
-                namespace = self._bind(names, place, absent)
+                namespace = self._bind(names - set(given or ()), place, absent) | (given or {})
                 for name in names & set(namespace) if graph == "stand-ins" else ():
                     namespace[name] = rebuild(namespace[name], self.tensors.stand_in)
                 before = dict(namespace)
@@ -94,7 +99,7 @@ class Scope:
         except Refusal:
             raise
         except KeyboardInterrupt:
-            raise Refusal("KeyboardInterrupt: the evaluation was interrupted") from None
+            raise Interrupted("KeyboardInterrupt: the evaluation was interrupted") from None
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's expression may raise anything.
             untraced = self._run.recording.lines.why_cut_short
             why = absent.get(getattr(error, "name", None) or "", untraced) if isinstance(error, NameError) else None
@@ -106,7 +111,8 @@ class Scope:
         namespace = {"__builtins__": builtins} | {
             name: usable(users[name], self.tensors) for name in names & set(users)
         }
-        for name in sorted(names.intersection(NAMES).difference(own if place.at_line else ())):
+        later = names.intersection(LATER_NAMES).difference(users)
+        for name in sorted(later | names.intersection(NAMES).difference(own if place.at_line else ())):
             try:
                 namespace[name] = ours.value(name)
             except Absent as why:
@@ -140,8 +146,8 @@ class Scope:
     def describe(self, source: str, result: Any) -> Evaluation:
         return describe_result(self._run, self.tensors, source, result)
 
-    def shown(self, source: str, place: Place) -> Evaluation:
-        shown = self.evaluate(source, place, lambda result: self.describe(source, result))
+    def shown(self, source: str, place: Place, convert: Callable[[Any], Any] = lambda result: result) -> Evaluation:
+        shown = self.evaluate(source, place, lambda result: self.describe(source, convert(result)))
         result: Evaluation = Evaluation(expression=source) if shown is _NOTHING else shown
         result.notes = self.notes
         return result

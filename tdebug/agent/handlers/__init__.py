@@ -6,11 +6,14 @@ from tdebug.agent.handlers import (
     editing,
     expressions,
     files,
+    meaning,
     moving,
     overviews,
     rewinding,
+    saliency,
     tensors,
     timeline,
+    whatif,
 )
 from tdebug.agent.handlers.context import answer
 
@@ -21,7 +24,10 @@ __all__ = [
     "editing",
     "expressions",
     "files",
+    "meaning",
     "moving",
+    "saliency",
+    "whatif",
     "overviews",
     "rewinding",
     "tensors",

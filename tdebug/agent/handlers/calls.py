@@ -3,8 +3,11 @@
 from tdebug.agent.handlers.context import Context, handles
 from tdebug.agent.views import frames, lookup
 from tdebug.agent.views.calls import call_detail, link
+from tdebug.agent.views.naming import labels_of
 from tdebug.agent.views.source import source_text
 from tdebug.agent.views.variables import frame_detail, frame_variables
+from tdebug.diagnosis.analysis.naming import Naming
+from tdebug.diagnosis.analysis.roles import AxisRoles
 from tdebug.engine.replay.aten import unfold_aten
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
@@ -36,7 +39,12 @@ def list_calls(request: requests.ListCalls, context: Context) -> CallRows:
     if find is not None and find < 0:
         visit = run.recording.lines.visits.get(find)
         find = run.recording.lines.activation_of(visit).call if visit else None
-    return tree.rows(request.start, request.count, find, run.controller.breakpoints, findings)
+    listed = tree.rows(request.start, request.count, find, run.controller.breakpoints, findings)
+    for row in listed.rows if labels_of(run).has_tokens else ():
+        call = run.recording.get(row.call)
+        if call and call.parent is None and call.kind == "module":
+            row.token = next(reversed(Naming(run.recording, AxisRoles(0), call).tokens()), None)
+    return listed
 
 
 @handles

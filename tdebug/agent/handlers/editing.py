@@ -20,7 +20,7 @@ from tdebug.recording.gradients import grad_out
 from tdebug.recording.log import Call
 from tdebug.recording.structure import rebuild, tensors_in
 
-USAGE = "write set NAME = EXPR or set NAME[INDEX] = EXPR, where NAME is x, out, grad_out or a parameter"
+USAGE = "write {0} NAME = EXPR or {0} NAME[INDEX] = EXPR, where NAME is x, out, grad_out or a parameter"
 
 
 @handles
@@ -33,7 +33,7 @@ def assign(request: requests.Assign, context: Context) -> Evaluation:
         raise Refusal("this is history, which cannot be changed; step forward to the live stop, or restart")
     if run.live.reason == "exit":
         raise Refusal("the program has ended, so nothing can be changed")
-    name, old, index, source = _split(scope, request.statement, place)
+    name, old, index, source = split_assignment(scope, request.statement, place, "set")
 
     def edited_copy(differentiable: bool = False) -> Tensor:
         replacement = scope.evaluate(source, place, graph="live" if differentiable else None)
@@ -56,18 +56,18 @@ def assign(request: requests.Assign, context: Context) -> Evaluation:
     return scope.describe(name, new)
 
 
-def _split(scope: Scope, statement: str, place: Place) -> tuple[str, Tensor, Any, str]:
+def split_assignment(scope: Scope, statement: str, place: Place, command: str) -> tuple[str, Tensor, Any, str]:
     """The tensor to edit and its name, the index into it, and the source of the new value."""
     try:
         (parsed,) = ast.parse(statement.strip()).body
     except (SyntaxError, ValueError):
-        raise Refusal(USAGE) from None
+        raise Refusal(USAGE.format(command)) from None
     if isinstance(parsed, ast.AugAssign):
         target, source = parsed.target, ast.unparse(ast.BinOp(parsed.target, parsed.op, parsed.value))
     elif isinstance(parsed, ast.Assign) and len(parsed.targets) == 1:
         target, source = parsed.targets[0], ast.unparse(parsed.value)  # type: ignore[assignment]
     else:
-        raise Refusal(USAGE)
+        raise Refusal(USAGE.format(command))
     if isinstance(target, ast.Subscript):
         name = ast.unparse(target.value)
         if isinstance(tensor := scope.evaluate(name, place), Tensor):
@@ -76,7 +76,7 @@ def _split(scope: Scope, statement: str, place: Place) -> tuple[str, Tensor, Any
             return name, tensor, index, source
     name = ast.unparse(target)
     if not isinstance(tensor := scope.evaluate(name, place), Tensor):
-        raise Refusal(f"{name} is not a tensor here; {USAGE}")
+        raise Refusal(f"{name} is not a tensor here; {USAGE.format(command)}")
     return name, tensor, edit.WHOLE, source
 
 

@@ -5,7 +5,7 @@ import inspect
 
 from torch import nn
 
-from tdebug.agent.evaluate.names import NAMES
+from tdebug.agent.evaluate.names import LATER_NAMES, NAMES
 from tdebug.agent.handlers.context import Context, handles
 from tdebug.agent.views.lookup import known_modules
 from tdebug.agent.views.tensors import tensor_info
@@ -37,7 +37,7 @@ def resolve(request: requests.Resolve, context: Context) -> TensorInfo:
     if not name:
         name = "out" if place.call and context.run.has_returned(place.call) and place.call.outputs() else "x"
     info = tensor_info(context.run, context.scope.tensor_value(name, place), name, "expr", place.call)
-    info.notes += context.scope.notes
+    info.notes += [note for note in context.scope.notes if not any(own in note for own in info.notes)]
     return info
 
 
@@ -78,5 +78,5 @@ def complete(request: requests.Complete, context: Context) -> list[str]:
         fields = [key for key in dict.keys(thing) if isinstance(key, str)] if isinstance(thing, dict) else []
         names = {f"{owner}.{name}" for name in [*dir(thing), *fields] if name[:1] != "_" or "._" in prefix}
     else:
-        names = {*NAMES, *scope.variables, *place.variables(context.run), *dir(builtins)}
+        names = {*NAMES, *LATER_NAMES, *scope.variables, *place.variables(context.run), *dir(builtins)}
     return sorted(name for name in names if name and name.startswith(prefix))[:COMPLETION_LIMIT]

@@ -1,9 +1,12 @@
 """Requests about one tensor, which the client names by its handle."""
 
+from functools import partial
+
 from torch import Tensor
 
 from tdebug.agent.handlers.context import Context, handles
 from tdebug.agent.views.calls import origin
+from tdebug.agent.views.naming import naming_near
 from tdebug.protocol import requests
 from tdebug.protocol.tensors import Histogram, Picture, Stats, Window
 from tdebug.protocol.views import Origin
@@ -31,14 +34,31 @@ def locate(request: requests.Locate, context: Context) -> list[int]:
 
 @handles
 def read_window(request: requests.ReadWindow, context: Context) -> Window:
-    tensor = context.run.handles[request.handle][0].read()
-    return window.window(tensor, request.corner, request.row_axis, request.column_axis, request.rows, request.columns)
+    run, (value, info) = context.run, context.run.handles[request.handle]
+    place = request.corner, request.row_axis, request.column_axis, request.rows, request.columns
+    found, naming = window.window(value.read(), *place), naming_near(run, run.recording.get(info.call))
+    if (hidden := run.cache.get(("hidden", value.id))) is not None:
+        pairs = zip(found.cells, window.window(hidden, *place).cells)
+        found.cells = [["masked" if mark == "True" else cell for cell, mark in zip(*pair)] for pair in pairs]
+
+    def names(axis: int | None, count: int) -> list[str]:
+        namer = naming.namer(value, axis, found.corner)
+        return [namer(found.corner[axis or 0] + number) for number in range(count)] if namer else []
+
+    found.row_labels, found.column_labels = (
+        names(found.row_axis, len(found.cells)),
+        names(found.column_axis, len(found.cells[0])),
+    )
+    return found
 
 
 @handles
 def read_picture(request: requests.ReadPicture, context: Context) -> Picture:
     value, info = context.run.handles[request.handle]
-    return picture.picture(value.read(), info.hint, request, info.axes)
+    namer = partial(naming_near(context.run, context.run.recording.get(info.call)).namer, value)
+    return picture.picture(
+        value.read(), info.hint, request, info.axes, namer, context.run.cache.get(("hidden", value.id))
+    )
 
 
 @handles

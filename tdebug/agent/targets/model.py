@@ -41,7 +41,8 @@ def run_model(session: Session, loaded: Loaded, backward: bool = True) -> StopPo
     """Returns the last stop: the end of backward, or an exception."""
     run = session.start(Settings(session.budget, lines=True))
     engine, model = run.engine, as_module(loaded.model)
-    opened = run.opened = OpenedModel(model, loaded.namespace)
+    opened = run.opened = OpenedModel(model, loaded.namespace, loss_of=loaded.loss_fn or _own_loss)
+    run.labels.tokenizer = loaded.tokenizer
     run.controller.start("step", last_root=0)
     engine.threads.state.start_at(internals.current_frame(), loaded.file or None, loaded.line or None)
     engine.recording.guessed_inputs = loaded.guessed_inputs

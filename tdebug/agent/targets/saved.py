@@ -12,6 +12,7 @@ from tdebug.engine.engine import Settings
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.views import ModelSummary
 from tdebug.recording import tdb
+from tdebug.recording.labels import Labels
 
 
 class SavedTarget(FileTarget):
@@ -33,7 +34,7 @@ def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
     scene, run = saved.scene, session.start(Settings(session.budget))
     if diagnosis := saved.diagnosis:
         diagnosis.findings = [finding for finding in diagnosis.findings if not ignored(finding, session.launch.ignore)]
-    run.saved = saved
+    run.saved, run.labels = saved, Labels(session.launch.labels or scene.classes, scene.vocabulary)
     run.engine.show_recording(saved.recording, scene.step)
     run.controller.start("step", last_root=scene.last_root)
     run.timeline.restore(scene)

@@ -1,9 +1,12 @@
 """One call in detail, and the calls behind and after a tensor."""
 
+from contextlib import suppress
 from typing import Any
 
 from tdebug.agent.run import Run
+from tdebug.agent.views.attention import LISTED_LIMIT, attention_calls, attention_of
 from tdebug.agent.views.tensors import named_gradients, named_results, names_by_value, tensor_info
+from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Role
 from tdebug.protocol.views import CallDetail, CallLink, Origin
 from tdebug.recording import gradients
@@ -41,6 +44,9 @@ def _parts(run: Run, call: Call) -> list[tuple[Role, list[tuple[str, Any]]]]:
     if call.received is not None:
         groups.append(("in", list(leaves(call.received[0] if len(call.received) == 1 else call.received, "received"))))
     groups.append(("out", named_results(call) if run.has_returned(call) else []))
+    if run.has_returned(call) and next(attention_calls(recording, call, own_only=True), None):
+        with suppress(Refusal):  # The expression gives the reason.
+            groups.append(("expr", [("attention", attention_of(run, call, LISTED_LIMIT))]))
     for name, value in state.items():
         is_parameter = value.edge or any(value.name in model.parameters for model in recording.models)
         groups.append(("param" if is_parameter else "buffer", [(name, value)]))

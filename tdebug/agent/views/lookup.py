@@ -65,6 +65,12 @@ def _why_never_run(run: Run, file: str, line: int) -> str:
     return "runs only while the file is loaded; to stop there, use tdebug run"
 
 
+def matching_calls(run: Run, pattern: str) -> list[Call]:
+    """A root that was called again, to record inside it, counts once."""
+    modules = (call for call in run.recording.calls.values() if call.kind == "module" and not call.repeat)
+    return [call for call in modules if call.module and matches(pattern, call.module)]
+
+
 def find_call(run: Run, pattern: str) -> Call:
     """The latest that matches."""
     recording = run.recording

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from tdebug.agent.run import Run
 from tdebug.agent.views.tensors import named_gradients, named_results, tensor_info
+from tdebug.diagnosis.analysis.naming import class_axis_of, logits_of
 from tdebug.engine.control.controller import StopPoint
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.views import Finding, ModelSummary, Remedies, Stop
@@ -44,6 +45,16 @@ def describe_stop(run: Run, place: StopPoint, rank: int | None) -> Stop:
         stop.file, stop.line = recording.failure.file, recording.failure.line
     stop.source = recording.source(stop.file, stop.line)
     return stop
+
+
+def labels_mismatch(run: Run, place: StopPoint) -> str:
+    """Said as the model returns, which is when its number of classes is known."""
+    call, count = run.recording.get(place.event.call if place.event else None), len(run.launch.labels)
+    logits = logits_of(call) if count and call and call.kind == "module" and call.parent is None else None
+    if logits is None or count in logits.layout.shape[1:] or place.reason != "end":
+        return ""
+    classes = logits.layout.shape[class_axis_of(logits.layout.shape)]
+    return f"--labels has {count:,} names, but the model has {classes:,} classes, so they are not used"
 
 
 def _remedies(run: Run, fault: Finding) -> Remedies | None:

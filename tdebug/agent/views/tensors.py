@@ -1,18 +1,16 @@
 """A call's tensors by their real names, and what can be said about each."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tdebug.agent.run import Run
-from tdebug.diagnosis.analysis.roles import AxisRoles
+from tdebug.agent.views.naming import call_near, labels_of, roles_near, root_of
+from tdebug.diagnosis.analysis.naming import class_axis_of, logits_of
 from tdebug.protocol.tensors import Role, TensorInfo
 from tdebug.recording import gradients
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.structure import leaves
 from tdebug.recording.values import Value
 
-FOLLOW_LIMIT = 10_000  # Calls.
-_followed: "WeakKeyDictionary[Recording, tuple[int, AxisRoles]]" = WeakKeyDictionary()
 _PREPARING = ("sub", "div", "mul", "add", "to", "float", "half", "permute", "contiguous", "interpolate")
 
 
@@ -29,7 +27,11 @@ def tensor_info(run: Run, value: Value, name: str, role: Role, call: Call | None
         grad_fn=node.name if node and not node.leaf else "",
         hint="" if name.startswith("grad") else _hint(recording, value),
     )
-    info.axes = _axes(run, value, call)
+    near = call_near(run, value, call)
+    names = [] if value.name else roles_near(run, near).names(value)
+    info.axes, info.call = names if any(names) else [], near.id if near else None
+    info.predicts = _predicts(run, value, near)
+    info.notes += filter(None, [run.cache.get(("note", value.id))])
     if value.stats is None and value.extremes is not None and (ends := value.range()):
         info.notes.append(f"its extremes were {ends[0]:.4g} and {ends[-1]:.4g}")
     if gradients.replaced_by_hook(recording, value):
@@ -48,25 +50,20 @@ def tensor_info(run: Run, value: Value, name: str, role: Role, call: Call | None
         info.gradient = gradient.id
         beside = TensorInfo(handle=gradient.id, name=f"grad {name}", role="grad", layout=gradient.layout, stats=None)
         beside.hint = "" if info.hint == "image" else info.hint
-        beside.axes = info.axes
+        beside.axes, beside.call = info.axes, info.call
         run.handles.add(gradient, beside)
     run.handles.add(value, info)
     return info
 
 
-def _axes(run: Run, value: Value, call: Call | None) -> list[str]:
-    """They are followed through one step at a time, and only as far as has not been done."""
-    recording = run.recording
-    near = recording.get(value.producer) or call or run.current_call()
-    if near is None or value.name:
-        return []
-    step, roles = _followed.get(recording, (None, None))
-    if roles is None or step != near.step:
-        first = min((each for each in recording.top_level if recording.calls[each].step == near.step), default=near.id)
-        roles = AxisRoles(first)
-        _followed[recording] = near.step, roles
-    names = roles.follow(recording, FOLLOW_LIMIT).names(value)
-    return names if any(names) else []
+def _predicts(run: Run, value: Value, near: Call | None) -> bool:
+    labels, shape = labels_of(run), value.layout.shape
+    if not (labels.classes or labels.has_tokens) or not 0 < len(shape) <= 3:
+        return False
+    root, size = root_of(run.recording, near), shape[class_axis_of(shape)]
+    return bool(root and root.done and logits_of(root) is value) and (
+        size == len(labels.classes) or labels.is_vocabulary(size)
+    )
 
 
 def _relation(recording: Recording, call: Call, output: Value) -> str:

@@ -7,6 +7,7 @@ from tdebug.client.syntax import Arguments, Option, flag, number, optional_expre
 from tdebug.protocol import requests
 from tdebug.protocol.tensors import LANDMARKS, Axes, Landmark
 from tdebug.render import pictures, plots, reports, tensors
+from tdebug.render.text import DIM, wrap
 
 group = CommandGroup()
 VALUE_ROWS = 12
@@ -26,7 +27,7 @@ GRID_CORNER = Option("--at", _index_or_landmark, "I,J,...|min|max|nan")
 LOG = flag("--log")
 CHANNEL = Option("--channel", number, "N")
 PAGE = Option("--page", number, "N")
-ENERGY = flag("--energy")
+ENERGY, SHARED = flag("--energy"), flag("--shared")
 MAP_AXES = Option("--axes", lambda text: Axes(*[None, None, *per_axis(text)][-3:]), "TILE,ROW,COLUMN")
 MAP_INDEX = Option("--at", _index, "I,J,...")
 
@@ -79,7 +80,7 @@ def hist(context: CommandContext, arguments: Arguments) -> CommandResult:
 @group.command(
     "map",
     "A tensor as a picture. An axis of - is left out.",
-    optional_expression(CHANNEL, PAGE, ENERGY, MAP_AXES, MAP_INDEX),
+    optional_expression(CHANNEL, PAGE, ENERGY, SHARED, MAP_AXES, MAP_INDEX),
 )
 def map_(context: CommandContext, arguments: Arguments) -> CommandResult:
     found, terminal = context.resolve(arguments.text), context.terminal
@@ -93,10 +94,13 @@ def map_(context: CommandContext, arguments: Arguments) -> CommandResult:
         by_energy=ENERGY in arguments,
         channel=arguments.get(CHANNEL),
         half_blocks=terminal.pixels,
+        shared=SHARED in arguments,
+        ticks=True,
     )
     picture = context.ask(request)
     lines = [*pictures.heading(found.name, picture, context.width), *pictures.draw(picture, terminal)]
     lines += pictures.legend(picture, terminal, context.width)
+    lines += [line for note in found.notes for line in wrap(note, context.width, DIM)]
     data = {"tensor": tensor_data(found), "map": picture}
     return CommandResult(lines, data, pane="" if arguments.options else "map", tensor=found)
 

@@ -71,15 +71,21 @@ class AxisRoles:
         """For people. An unknown axis has an empty one."""
         labels = self.labels(value)
         factors = [factor for label in labels for factor in label]
-        heads = [factor for factor in factors if self.role_of(factor) == HEAD]
+        heads = [factor for factor in factors if self.role_of(factor) == HEAD and factor.stride > 1]
         has_positions = any(self.role_of(factor) == POSITION for factor in factors)
         # Channels may also be split into an image, or into queries, keys and values.
         unclear = {head for head in heads if not has_positions or head.stride > min(each.stride for each in heads)}
         unclear |= {each for each in factors if not has_positions and each.origin in {head.origin for head in heads}}
         roles = [["" if factor in unclear else self.role_of(factor) for factor in label] for label in labels]
-        return ["×".join(dict.fromkeys(parts)) if all(parts) else "" for parts in roles]
+        names = ["×".join(dict.fromkeys(parts)) if all(parts) else "" for parts in roles]
+        shape = value.layout.shape  # A reshape does not tell axes of size 1 apart.
+        return ["" if shape.count(1) > 1 and shape[n] == 1 and name != BATCH else name for n, name in enumerate(names)]
 
-    def _new(self, role: str, size: int) -> Label:
+    def adopt(self, value: Value, labels: list[Label]) -> None:
+        """For a tensor that tdebug has worked out."""
+        self._labels[value.id] = labels
+
+    def new(self, role: str, size: int) -> Label:
         self._roles.append(role)
         return (Factor(len(self._roles) - 1, size),)
 
@@ -91,8 +97,8 @@ class AxisRoles:
             shape = value.layout.shape
             if first is None or value.id in self._labels or shape[0] != first.layout.shape[0]:
                 continue
-            batch = batch or self._new(BATCH, shape[0])
-            labels = self._labels[value.id] = [batch, *map(self._new, _guess_roles(value), shape[1:])]
+            batch = batch or self.new(BATCH, shape[0])
+            labels = self._labels[value.id] = [batch, *map(self.new, _guess_roles(value), shape[1:])]
             self.input_axis |= {label[0].origin: axis for axis, label in enumerate(labels)}
 
     def _label_results(self, op: Call) -> None:
@@ -126,9 +132,9 @@ class AxisRoles:
                 return (label[0]._replace(size=axis.size),)
         by_weight = is_op(op, Op.PRODUCT) and axis.number == len(axis.value.layout.shape) - 1
         if (sources == [] and is_op(op, _MAKES_CHANNELS)) or (by_weight and any(s.value.name for s in sources or ())):
-            return self._new(CHANNEL, axis.size)
+            return self.new(CHANNEL, axis.size)
         if is_op(op, Op.CONVOLUTION) and axis.number > 1:
-            return self._new(POSITION, axis.size)
+            return self.new(POSITION, axis.size)
         return (Factor(0, axis.size),)
 
     def _learn_from(self, op: Call, value: Value) -> None:

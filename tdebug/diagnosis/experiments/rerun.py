@@ -30,7 +30,7 @@ class Rerun(Protocol):
 
     def inputs(self) -> Inputs: ...
     def state(self) -> list[tuple[str, torch.Tensor]]: ...
-    def module(self) -> AbstractContextManager[nn.Module]: ...
+    def module(self, backward: bool = False) -> AbstractContextManager[nn.Module]: ...
 
 
 @dataclass
@@ -52,17 +52,21 @@ def choose_reruns(index: DataflowIndex, offered: Sequence[Rerun]) -> RerunChoice
         call = rerun.call
         if call.module is None or call.opaque or _is_loss_or_metric(index, call):
             continue
-        if call.id in writers:
-            choice.left_out = f"{call.title} writes to a parameter or an older tensor, so it was not called again"
-        elif _holds_object((call.args, call.kwargs)):
-            choice.left_out = f"{call.title} takes an object that it may change, so it was not called again"
-        elif not _fits(index, call):
-            choice.left_out = f"there is not enough free memory to call {call.title} again"
+        if reason := why_unsafe(index, call, writers):
+            choice.left_out = reason
         else:
             choice.safe.append(rerun)
     if len(choice.safe) > ROOT_LIMIT:
         return RerunChoice(choice.safe[-ROOT_LIMIT:], f"only the last {ROOT_LIMIT} models were called again")
     return choice
+
+
+def why_unsafe(index: DataflowIndex, call: Call, writers: set[int] | None = None) -> str:
+    if call.id in (_roots_that_write(index) if writers is None else writers):
+        return f"{call.title} writes to a parameter or an older tensor, so it was not called again"
+    if _holds_object((call.args, call.kwargs)):
+        return f"{call.title} takes an object that it may change, so it was not called again"
+    return "" if _fits(index, call) else f"there is not enough free memory to call {call.title} again"
 
 
 def _fits(index: DataflowIndex, root: Call) -> bool:
@@ -128,9 +132,9 @@ def call_module(module: nn.Module, inputs: Inputs, observer: AbstractContextMana
 
 
 @contextmanager
-def quietly(rerun: Rerun) -> Iterator[nn.Module]:
+def quietly(rerun: Rerun, backward: bool = False) -> Iterator[nn.Module]:
     """The module to call. What it prints or warns of, the user has already seen."""
-    with rerun.module() as module, redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with rerun.module(backward) as module, redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # No op shows a forward that rebinds `.data` or calls backward.
         held = [(p, p.data, p.grad) for p in module.parameters() if not nn.parameter.is_lazy(p)]

@@ -20,6 +20,7 @@ from tdebug.engine.state import RECORD
 from tdebug.recording.lines import Lines, Visit
 from tdebug.recording.log import Call
 from tdebug.recording.patterns import is_file
+from tdebug.recording.structure import Opaque
 from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import is_model_file, is_tdebug_file, is_torch_file, is_user_file, span_of, user_frame
 
@@ -105,6 +106,11 @@ class LineTracer(LineHooks):
             return False
         if engine.settings.lines or controller.stepping:
             return True
+        roots = engine.threads.state.stack[:1]
+        if engine.settings.record and any(
+            type(part) is Opaque for root in roots for part in (root.call.kwargs or {}).values()
+        ):
+            return True  # Only the variables keep a key-value cache as it was.
         tree = next((root.tree for root in engine.threads.state.stack), None)
         return bool(controller.breakpoints) and (controller.plan(tree, engine.loop.step) is None if tree else self.on)
 

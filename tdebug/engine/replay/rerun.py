@@ -68,8 +68,8 @@ class Rerun:
         return [*module.named_parameters(), *module.named_buffers()] if module is not None else []
 
     @contextmanager
-    def module(self) -> Iterator[nn.Module]:
-        saving = saving_on_host(0) if self._snapshot.tree.on_accelerator else nullcontext()
+    def module(self, backward: bool = False) -> Iterator[nn.Module]:
+        saving = saving_on_host(None if backward else 0) if self._snapshot.tree.on_accelerator else nullcontext()
         with _as_first_called(self._engine, self._snapshot, recorded=False) as module, saving:
             yield module
 

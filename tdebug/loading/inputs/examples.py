@@ -73,6 +73,8 @@ def _is_cheap(call: ast.Call, namespace: dict[str, Any]) -> bool:
     root = syntax.root_name(call)
     if _READS_DATA.search(syntax.last_name(call.func)):
         return False
+    if re.search("tokeni[sz]er", root, re.IGNORECASE):
+        return True
     owner = namespace.get(root)
     if isinstance(call.func, ast.Attribute) and not inspect.ismodule(owner):
         return not inspect.isclass(owner)  # a method, such as x.to(device) or model.init_hidden(2)

@@ -16,6 +16,7 @@ from tdebug.loading.inputs import specs
 from tdebug.loading.inputs.candidates import layers_of
 from tdebug.loading.inputs.dry_run import DryRun, DryRunner, InputKey, map_tensors
 from tdebug.loading.inputs.specs import TensorSpec
+from tdebug.loading.inputs.texts import as_arguments, encode, pretrained
 from tdebug.loading.memory import isolated, require_room
 from tdebug.loading.source import expressions
 from tdebug.loading.tensor_files import TENSOR_SUFFIXES, read_tensors
@@ -54,6 +55,8 @@ class InputFactory:
         self.model = model
         self.dry_runner = DryRunner(model)
         self.notes = notes
+        self.tokenizer: Any = None
+        self.hub_name = ""  # Of a Transformers model, which may have a processor for pictures.
         self._names = expressions.with_torch(namespace, model=model)
         self._seed = seed
         self._expression_seeds = itertools.count(seed + 1)  # so that two `py:torch.randn(3)` differ
@@ -65,7 +68,9 @@ class InputFactory:
 
     def parse(self, texts: list[str]) -> Inputs:
         inputs = Inputs()
-        for text in texts:
+        if sentences := [text[5:] for text in texts if text.startswith("text:")]:
+            inputs = Inputs(*self.placed(as_arguments(encode(self.tokenizer, sentences, self.model), self.model)))
+        for text in (text for text in texts if not text.startswith("text:")):
             name, spec = (None, text) if os.path.isfile(text) else expressions.split_name(text)
             value = self.value(spec, named=name is not None)
             if name is not None:
@@ -80,6 +85,8 @@ class InputFactory:
 
     def value(self, text: str, *, named: bool) -> Any:
         """A whole number is a scalar if it is named or 0, and otherwise the shape of a vector."""
+        if text.startswith("text:"):
+            return self.placed(encode(self.tokenizer, [text[5:]], self.model)["input_ids"])
         if text.startswith("py:"):
             with user_code(f"-i {text}"), isolated():
                 torch.default_generator.manual_seed(next(self._expression_seeds))
@@ -136,9 +143,12 @@ class InputFactory:
             if rest is not None:
                 raise Refusal(f"Cannot read the input {name}:{rest}: only an image takes a shape.")
             return self.placed(map_tensors(read_tensors(name), lambda tensor: self._narrowed(tensor, name)))
-        from tdebug.loading.inputs.images import read_image  # Pillow takes a while to import
+        from tdebug.loading.inputs.images import open_image, read_image  # Pillow takes a while to import
 
-        spec = specs.parse_spec(rest) if rest else None
+        if self.hub_name and rest is None and (pixels := self._processed(open_image(name))) is not None:
+            return self.placed(pixels).to(self.model_dtype)
+        self.notes.append(f"{name} is given as plain pixels from 0 to 1, and not as a model's processor would give it.")
+        spec = specs.parse_spec(rest) if rest and rest != "raw" else None
         if spec:
             require_room(f"The input {name}:{rest}", specs.size_in_bytes(spec), "Give a smaller shape.")
             if spec.fill or (spec.dtype and not spec.dtype.is_floating_point):
@@ -146,6 +156,16 @@ class InputFactory:
         channels = next((layer.width for layer in layers_of(self.model) if layer.dimensions == 2), None)
         image = self.placed(read_image(name, spec.shape if spec else None, channels))
         return image.to(spec.dtype or image.dtype).requires_grad_(spec.grad) if spec else image
+
+    def _processed(self, image: Any) -> torch.Tensor | None:
+        try:
+            processor = pretrained("AutoImageProcessor", self.hub_name)
+        except Refusal as refusal:
+            self.notes.append(str(refusal).partition("\n")[0])
+            return None
+        with user_code("Processing the picture"):
+            pixels: torch.Tensor = processor(image.convert("RGB"), return_tensors="pt")["pixel_values"]
+        return pixels
 
     def _narrowed(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         """NumPy saves float64 unless told otherwise, which a float32 model would refuse."""

@@ -10,15 +10,19 @@ from tdebug.protocol.options import Refusal
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
+def open_image(name: str) -> Image.Image:
+    try:
+        with Image.open(existing_file(name)) as opened:
+            return ImageOps.exif_transpose(opened)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise Refusal(f"Cannot read {name} as an image: {headline(error)}") from error
+
+
 def read_image(name: str, shape: tuple[int, ...] | None, model_channels: int | None) -> torch.Tensor:
     """The channels are those of the shape (HW, CHW or NCHW), or else the model's, or else grey or RGB."""
     if shape is not None and (not 2 <= len(shape) <= 4 or 0 in shape or (len(shape) > 2 and shape[-3] not in _MODES)):
         raise Refusal(f"{name}: {shape_text(shape)} is no shape for an image. Use NxCxHxW, with 1 to 4 channels.")
-    try:
-        with Image.open(existing_file(name)) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise Refusal(f"Cannot read {name} as an image: {headline(error)}") from error
+    image = open_image(name)
     channels = shape[-3] if shape and len(shape) > 2 else model_channels
     if channels not in _MODES:
         channels = 1 if Image.getmodebase(image.mode) == "L" and image.mode != "P" else 3

@@ -75,6 +75,11 @@ class ModelFile:
         with user_code(f"Importing {self.name}"):
             import_file(self.source, run)
 
+    @property
+    def made(self) -> dict[str, Any]:
+        """Whatever the statements that have run have bound, in any block."""
+        return {name: item for bound in self._bound.values() for name, item in bound.items()}
+
     def blocks(self) -> list[CodeBlock]:
         functions = [node for node in self.slicer.definitions.values() if isinstance(node, ast.FunctionDef)]
         return [self.top, *map(self._block_of, functions)]

@@ -301,6 +301,8 @@ class Scene(Struct, kw_only=True):
     timeline: Timeline | None = None
     fingerprints: Fingerprints | None = None
     visit: int | None = None  # For a stop at a line.
+    classes: list[str] = []
+    vocabulary: list[str] = []
     line_ended: bool = False
     frames: list[int] = []  # The visits that were running, innermost first.
 

@@ -9,7 +9,7 @@ from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Axes, Picture, TensorInfo, tile_footprint
 from tdebug.render import pictures
-from tdebug.render.text import DIM, SUSPECT, figure, wrap
+from tdebug.render.text import DIM, SUSPECT, figure, shown_label, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
 from tdebug.ui.panes.slicing import SlicePane, SliceState, choose_tensor, cycled_axes
 
@@ -23,6 +23,7 @@ class MapState(SliceState):
     pixel: tuple[int, int] = (0, 0)  # The cursor's row and column in a lone tile.
     by_energy: bool = False
     with_gradient: bool = False
+    shared: bool = False  # Whether the tiles share one scale, and show extremes.
     picture: Picture | None = None  # As last drawn.
     first_line: int = 1  # The line of the box on which the picture starts.
 
@@ -67,6 +68,9 @@ class MapPane(SlicePane[MapState]):
     def action_toggle_energy(self) -> None:
         self.state = replace(self.state, by_energy=not self.state.by_energy, page=0)
 
+    def action_toggle_scale(self) -> None:
+        self.state = replace(self.state, shared=not self.state.shared, page=0)
+
     def action_toggle_gradient(self) -> None:
         self.state = replace(self.state, with_gradient=not self.state.with_gradient)
 
@@ -99,9 +103,11 @@ class MapPane(SlicePane[MapState]):
         width, height = picture.size
         if len(picture.tiles) == 1:
             rows = picture.tiles[0].rows
-            self.state = replace(self.state, pixel=(2 * y * len(rows) // height, x * len(rows[0]) // width))
+            self.state = replace(
+                self.state, pixel=(2 * y * len(rows) // height, (x - picture.margin[0]) * len(rows[0]) // width)
+            )
             return
-        cells_across, cells_down = tile_footprint(picture.size)
+        cells_across, cells_down = tile_footprint(picture.size, picture.own_scales)
         tile = y // cells_down * picture.across + min(x // cells_across, picture.across - 1)
         if tile == self.state.tile:
             self.action_open()
@@ -116,7 +122,9 @@ def _pictures(snapshot: Snapshot[MapState], info: TensorInfo) -> tuple[list[Text
     request = requests.ReadPicture(
         info.handle,
         width,
-        snapshot.height - (3 if width >= 60 else 5),  # The heading and the legend wrap in a narrow column.
+        snapshot.height
+        - len(_footnote(state, info))
+        - (3 if width >= 60 else 5),  # The heading and the legend wrap in a narrow column.
         axes=state.axes,
         index=list(state.position.index),
         page=state.page,
@@ -124,6 +132,8 @@ def _pictures(snapshot: Snapshot[MapState], info: TensorInfo) -> tuple[list[Text
         channel=state.channel,
         rgb=gradient is None,
         half_blocks=snapshot.terminal.pixels,
+        shared=state.shared,
+        ticks=True,
     )
     picture = snapshot.ask(request)
     named = [(info.name, picture)]
@@ -142,34 +152,38 @@ def _pictures(snapshot: Snapshot[MapState], info: TensorInfo) -> tuple[list[Text
     headings = [pictures.heading(name, each, width, state.position.stepped_axis) for name, each in named]
     top = max(map(len, headings))
     columns = [
-        [*heading, *[Text()] * (top - len(heading)), *_body(replace(snapshot, state=state, width=width), each)]
+        [*heading, *[Text()] * (top - len(heading)), *_body(replace(snapshot, state=state, width=width), info, each)]
         for heading, (_, each) in zip(headings, named)
     ]
     return pictures.side_by_side(columns, width) + _footnote(state, info), replace(state, first_line=top)
 
 
-def _body(snapshot: Snapshot[MapState], picture: Picture) -> list[Text]:
+def _body(snapshot: Snapshot[MapState], info: TensorInfo, picture: Picture) -> list[Text]:
     state, terminal = snapshot.state, snapshot.terminal
     has_cursor = picture.tiles[0].sources and (snapshot.focused or state.channel is not None)
     lines = pictures.draw(
         picture, terminal, state.tile if snapshot.focused else None, state.pixel if has_cursor else None
     )
     if has_cursor:
-        lines.append(_readout(picture, *state.pixel))
+        lines.append(_readout(snapshot, info, picture))
     return lines + pictures.legend(picture, terminal, snapshot.width)
 
 
-def _readout(picture: Picture, row: int, column: int) -> Text:
-    """The index and the value of the element that a pixel shows."""
-    tile, index = picture.tiles[0], list(picture.index)
+def _readout(snapshot: Snapshot[MapState], info: TensorInfo, picture: Picture) -> Text:
+    """The index, the value and the names of the element that the cursor's pixel shows."""
+    tile, index, (row, column) = picture.tiles[0], list(picture.index), snapshot.state.pixel
     along = picture.order[0], *divmod(tile.sources[row][column], picture.shape[picture.axes.column or 0])
     for axis, at in zip(structs.astuple(picture.axes), along):
         if axis is not None:
             index[axis] = at
-    return Text.assemble(f"{index} = ", (figure(tile.rows[row][column], 6), "bold"))
+    cell = snapshot.ask(requests.ReadWindow(info.handle, index, picture.axes.row, picture.axes.column, 1, 1))
+    names = " → ".join(map(shown_label, cell.row_labels + cell.column_labels))
+    value = "masked" if (row, column) in tile.hidden else figure(tile.rows[row][column], 6)
+    return Text.assemble(f"{index} = ", (value, "bold"), f"  {names}".rstrip())
 
 
 def _footnote(state: MapState, info: TensorInfo) -> list[Text]:
     if state.with_gradient and info.gradient is None:
         return [Text("It has no gradient yet.", SUSPECT)]
-    return [Text(f"({info.stats.note})", DIM)] if info.stats and info.stats.note else []
+    notes = [info.stats.note if info.stats else "", *(info.notes[:1] if info.role == "expr" else ())]
+    return [Text(f"({note})", DIM) for note in notes if note]

@@ -8,7 +8,7 @@ from rich.text import Text
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Landmark, TensorInfo
-from tdebug.render import plots, reports, tensors
+from tdebug.render import meaning, plots, reports, tensors
 from tdebug.render.text import DIM, SUSPECT, flow, wrap
 from tdebug.ui.panes.base import Drawing, Snapshot
 from tdebug.ui.panes.lists import ListCursor
@@ -17,6 +17,7 @@ from tdebug.ui.panes.slicing import SlicePane, SliceState, TensorChoice, choose_
 View = Literal["summary", "values", "layout", "origin"]
 ROOMY_HEIGHT = 20  # In a taller box, a blank line separates the parts.
 COMPLEX_CELL = 18
+TOP_CLASSES = 6
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,10 @@ def _contents(snapshot: Snapshot[TensorState], info: TensorInfo, facts: list[Tex
         return lines, state
     if not info.layout.numel:
         return lines + wrap("It has no elements.", width, DIM), state
-    if state.view != "values" and height - len(lines) >= 4 and info.layout.numel > 1:
+    if info.predicts and state.view != "values" and height - len(lines) >= 3:
+        top = requests.ReadTop(info.handle, min(TOP_CLASSES, height - len(lines) - 1), info.call)
+        lines += meaning.prediction_lines(snapshot.ask(top), width)
+    elif state.view != "values" and height - len(lines) >= 4 and info.layout.numel > 1:
         lines += _histogram(snapshot, info, min(9, max(4, (height - len(lines)) // 2)))
     if height - len(lines) <= 1:
         return lines, state
@@ -164,18 +168,21 @@ def _histogram(snapshot: Snapshot[TensorState], info: TensorInfo, height: int) -
     return tensors.histogram(counted, snapshot.width, height, snapshot.state.log_histogram)
 
 
-def _grid(snapshot: Snapshot[TensorState], info: TensorInfo) -> Part:
+def _grid(snapshot: Snapshot[TensorState], info: TensorInfo, named: tuple[bool, bool] = (False, False)) -> Part:
     state = snapshot.state.fitted(info.readable_shape)
     position = state.position.with_drawn_axes(state.axes)
     corner, scroll = list(position.index), list(state.scroll)
     margin = tensors.index_text(corner, state.axes).cell_len
     cell = COMPLEX_CELL if "complex" in info.layout.dtype else tensors.CELL
-    rows, columns = max(1, snapshot.height - 1), max(1, (snapshot.width - margin) // cell)
+    margin = max(margin, tensors.LABEL_MARGIN * named[0])
+    rows, columns = max(1, snapshot.height - 1 - named[1]), max(1, (snapshot.width - margin) // cell)
     for side, (axis, size) in enumerate(zip(state.axes, (rows, columns))):
         if axis is not None:  # Scroll just far enough to keep the cursor in view.
             start = min(max(scroll[side], corner[axis] - size + 1), corner[axis])
             scroll[side] = corner[axis] = max(0, min(start, position.shape[axis] - size))
     window = snapshot.ask(requests.ReadWindow(info.handle, corner, state.axes[0], state.axes[1], rows, columns))
+    if (found := (bool(window.row_labels), bool(window.column_labels))) != named and not any(named):
+        return _grid(snapshot, info, found)  # The names leave less room.
     cursor = list(position.index) if snapshot.focused or state.view == "values" else None
     lines = tensors.grid(window, snapshot.width, cursor, position.stepped_axis)
     return lines, replace(state, position=position, scroll=tuple(scroll), grid_rows=rows)

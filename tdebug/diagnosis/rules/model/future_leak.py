@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tdebug.diagnosis.analysis.dataflow import DataflowIndex
+from tdebug.diagnosis.analysis.naming import Naming
 from tdebug.diagnosis.analysis.op_table import Op
 from tdebug.diagnosis.analysis.ops import is_op
 from tdebug.diagnosis.experiments.future import find_future_leak
@@ -33,9 +34,11 @@ def _check_root(index: DataflowIndex, rerun: Rerun) -> Iterator[Finding]:
     if (leak := find_future_leak(index, rerun)) is None:
         return
     recording, shift, call = index.recording, leak.shift, leak.culprit or rerun.call
+    tokens = Naming(recording, index.roles, rerun.call).tokens() if shift.axis == 1 else []
+    token = "".join(f" ({word!r} in the first sample)" for word in tokens[leak.position : leak.position + 1])
     message = (
-        f"The scores up to position {leak.position} move by up to {figure(leak.change)} when only what they are to "
-        "predict, and what comes after that, changes. So the model can read its answers."
+        f"The scores up to position {leak.position}{token} move by up to {figure(leak.change)} when only what "
+        "they are to predict, and what comes after that, changes. So the model can read its answers."
     )
     if leak.culprit:
         message += f" Information first flows backwards in {op_name(call)}."
