@@ -29,6 +29,7 @@ bench: $(VENV)/ready bench-peers
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.lines
 	$(BIN)/python -m benchmarks.check
+	$(BIN)/python -m benchmarks.profile_times
 
 bench-peers: .venv-peers/ready
 	$(BIN)/python benchmarks/overhead.py --rounds 8 --peers .venv-peers/bin/python

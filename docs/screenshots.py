@@ -16,6 +16,7 @@ SHOTS = {
     "tensor": ("gpt", [":", "until blocks.0.mlp.1", "enter"], ["after blocks.0.mlp.1", "GeluBackward"]),
     "graph": ("cnn", ["c", "c", "3"], ["backward is done", "NllLoss"]),
     "training": ("training", ["7", "z", *["left"] * 3, *["down"] * 4], ["blocks.2.down", "× its usual"]),
+    "profile": ("gpt", ["c", "$"], ["with its children"]),
     "attention": (SENTENCE, [":", "until *.h.3.attn", "enter", "map attention", "enter"], ["12 tiles"]),
 }
 
@@ -49,7 +50,7 @@ def main():
     for name, (sample, keys, texts) in SHOTS.items():
         with Terminal(*(sample if sample is SENTENCE else ("demo", sample)), size=(120, 36)) as terminal:
             terminal.see("fault" if sample == "training" else "paused before").press(*keys).see(*texts)
-            terminal.press(*([] if "z" in keys else ["escape"])).see("? help")
+            terminal.press(*([] if {"z", "$"} & set(keys) else ["escape"])).see("? help")
             if name == "attention":
                 terminal.press("2", "w").see("Tower")
             while terminal.read(1):

@@ -1,5 +1,6 @@
 """The manual's examples, run."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -40,7 +41,7 @@ def test_the_tutorial(sample, table):
 def test_a_command_prints_what_is_shown(words, shown):
     """An example that does not show its exit status must succeed."""
     shown, _, status = shown.partition("$ echo $?\n")
-    done = tdebug(*shlex.split(words), cwd=ROOT)
+    done = tdebug(*shlex.split(words), cwd=ROOT, env=os.environ | {"COLUMNS": "120"})
     assert done.returncode == int(status or 0), done.stderr
     for line in shown.splitlines():
         assert re.search(".*".join(map(re.escape, line.split("..."))), done.stdout), line

@@ -18,11 +18,12 @@ from tdebug.engine.replay.rerun import Rerun
 from tdebug.engine.state import ActiveCall
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import Refusal
+from tdebug.protocol.profile import ModuleCost, Profile
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.views import LIVE_KINDS, MODEL_KINDS, Diagnosis, Finding, Past, SkippedCheck
 from tdebug.recording import tdb
 from tdebug.recording.labels import Labels
-from tdebug.recording.log import Call, Recording
+from tdebug.recording.log import Call, ModuleInfo, Recording
 from tdebug.recording.values import Value
 from tdebug.tensors.internals import Quiet
 from tdebug.training.batches import Batches
@@ -117,6 +118,8 @@ class Run:
         self.opened: OpenedModel | None = None
         self.saved: tdb.Saved | None = None  # Set if no program is running, and this stands in for one.
         self.altered: Any = None  # The root's output under the last `whatif`, on the host.
+        self.profile: Profile | None = None
+        self.costs: dict[int, tuple[ModuleInfo, ModuleCost]] = {}  # Its rows, by the id of their module's info.
         self.difference: Difference | None = None
         self.of_ranks: list[Finding] = []  # What the ranks that the script started had found when they ended.
         self.revision = 0  # Goes up when a request changes what the panes show.

@@ -67,9 +67,11 @@ def _write(run: Run, saved: tdb.Saved, path: Path) -> str:
 def as_saved(run: Run, status: Status, stop: StopPoint | None = None) -> tdb.Saved:
     """The recording and a stop, by default the live one, with no findings yet."""
     stop, origin = stop or run.live, run.saved.scene if run.saved else status
+    *words, parameters = astuple(describe_model(run) or status.model)
     scene = tdb.Scene(
         target=origin.target,
-        model=tdb.MODEL_SEPARATOR.join(astuple(describe_model(run) or status.model)).strip(),
+        model=tdb.MODEL_SEPARATOR.join(words).strip(),
+        parameters=parameters,
         rank=origin.rank,
         step=run.engine.loop.step,
         notes=origin.notes,

@@ -8,12 +8,14 @@ from tdebug.cli import diff
 from tdebug.cli.model import add_model_options
 from tdebug.cli.parser import Parser, read_text, split_options
 from tdebug.protocol.options import Refusal
+from tdebug.protocol.profile import COLUMNS, column_named
 from tdebug.protocol.views import CATCHABLE, FINDING_KINDS
 from tdebug.version import __version__
 
 USAGES = {
     "open": ("TARGET [options]", "open a model, paused before its root call"),
     "check": ("check TARGET [options]", "run it once, print what is wrong"),
+    "profile": ("profile TARGET [options]", "parameters, FLOPs, time and memory by module"),
     "run": ("run [options] SCRIPT [ARGS...]", "debug an unmodified program (also: run -m MODULE)"),
     "diff": ("diff TARGET [TARGET] [options]", "find where two runs, or two checkpoints, part"),
     "demo": ("demo [NAME]", "list the samples, or open one"),
@@ -68,7 +70,9 @@ def _steps(text: str) -> int:
 
 
 def _interval(text: str) -> int:
-    return 0 if text == "0" else _steps(text)
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def _hosts(text: str) -> list[str]:
@@ -106,7 +110,7 @@ def parser_for(verb: str) -> Parser:
         add("--version", action="version", version=f"tdebug {__version__}")
     if verb == "completion":
         add("shell", choices=["bash", "zsh", "fish"])
-    if verb in ("open", "check", "diff", "demo"):
+    if verb in ("open", "check", "profile", "diff", "demo"):
         add(
             "target",
             nargs="?" if verb == "demo" else None,
@@ -131,6 +135,11 @@ def parser_for(verb: str) -> Parser:
     if verb not in ("kill", "completion"):
         add("--json", action="store_true", help="JSON on stdout, and nothing else there")
         add("--ascii", action="store_true", help="only ASCII")
+    if verb == "profile":
+        add("--depth", type=_interval, metavar="N", help="show modules down to this depth")
+        add("--sort", type=column_named, metavar="COLUMN", help=f"order by one of: {', '.join(COLUMNS)}")
+        add("--own", action="store_true", help="rank the modules by their own figures, without their children")
+        parser.set_defaults(memory=None, eager=False, ignore=[], labels=[], export=False)
     if verb == "diff":
         diff.add_options(parser)
     if verb == "run":

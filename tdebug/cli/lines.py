@@ -153,7 +153,7 @@ class LineMode:
         yield from self._block.flush()
 
     def report(self, command: str) -> int:
-        """Print the whole result of `findings` or `compare`, and return the exit status that it calls for."""
+        """Print the whole result of a command, and return the exit status that it calls for."""
         result = self.run(command, quiet=True)
         if not result.ok:
             ended = self.debuggee.current.exit_stop
@@ -211,6 +211,10 @@ def run_lines(verb: str, debuggee: Debuggee, options: Namespace) -> int:
     try:
         if verb == "run" and options.check:
             return lines.check_script()
+        if verb == "profile":
+            lines.start()
+            asked = {"--depth": options.depth, "--sort": options.sort, "--own": "" if options.own else None}
+            return lines.report(":profile" + "".join(f" {k} {v}" for k, v in asked.items() if v is not None))
         given = [] if verb == "check" else list(options.commands)
         while verb == "attach" and given and split_command(given[0])[0].name in NEED_NO_STOP:
             debuggee.wait_until_loaded()

@@ -54,7 +54,7 @@ def _dispatch(verb: str, options: Namespace) -> int:
         verb, defaults = arguments.parse([*extras.run_words(script), script])
         options = Namespace(**vars(defaults) | vars(options))
     launch = _launch(verb, options)
-    in_lines = verb == "check" or options.batch or options.json or (verb == "run" and options.check)
+    in_lines = verb in ("check", "profile") or options.batch or options.json or (verb == "run" and options.check)
     screen = _has_screen() and not in_lines
     if verb == "run" and not in_lines and (not screen or "LOCAL_RANK" in os.environ):
         _run_unattended(launch, options.commands)
@@ -74,6 +74,7 @@ def _launch(verb: str, options: Namespace) -> Launch:
         ignore=options.ignore,
         labels=options.labels,
         export=options.export,
+        profile=verb == "profile",
         catch=verb not in ("check", "diff"),
         interactive=verb not in ("check", "diff"),
     )

@@ -206,7 +206,8 @@ class Debuggee:
 
         with self._condition:
             self._condition.wait_for(loaded)
-            if not self._condition.wait_for(lambda: self.status.state != "loading", PEER_SECONDS):
+            self._condition.wait_for(lambda: len(loaded()) == len(self.ranks), PEER_SECONDS)  # They connect apart.
+            if self.status.state == "loading":
                 self.select(next(iter(loaded()), self.current))
 
     def resume(self, request: Request[None], timeout: float | None) -> bool:

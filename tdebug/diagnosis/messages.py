@@ -81,8 +81,9 @@ def few_values(norm: Call, number: int) -> str:
     return f"takes each mean and variance of {shape(norm.inputs()[0])} over only {count(number, 'value')}"
 
 
-def mebibytes(nbytes: int) -> str:
-    return f"{figure(nbytes / 2**20)} MiB"
+def byte_size(nbytes: int) -> str:
+    power = min(4, max(0, int(nbytes).bit_length() - 1) // 10)
+    return f"{figure(nbytes / 1024**power)} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def figure(number: complex | None) -> str:

@@ -28,7 +28,7 @@ def describe_failure(error: BaseException, steps: Steps) -> Failure:
             step = step.tb_next
         failure.span = span_of(place[0].f_code, step.tb_lasti) if step else None
     if devices.is_out_of_memory(error):
-        failure.cause = "out_of_memory"
+        failure.cause, failure.asked = "out_of_memory", devices.bytes_asked_for(failure.message)
     return failure
 
 

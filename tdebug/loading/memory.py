@@ -18,9 +18,13 @@ SMALL_MODEL = 2**28  # bytes
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
+class TooLarge(Refusal):
+    pass
+
+
 def require_room(what: str, size: int, advice: str) -> None:
     if size > (free := devices.free_host_memory()):
-        raise Refusal(f"{what} would take {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. {advice}")
+        raise TooLarge(f"{what} would take {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. {advice}")
 
 
 def bytes_of(model: nn.Module) -> int:
@@ -66,7 +70,7 @@ def require_fit(rebuild: Callable[[], Iterable[object]]) -> None:
     registered: list[nn.Parameter] = []
     hook = nn.modules.module.register_module_parameter_registration_hook(lambda m, n, p: registered.append(p))
     try:
-        with isolated(), torch.device("meta"), _SkipInitialisation():
+        with isolated(), on_meta():
             models = [value for value in rebuild() if isinstance(value, nn.Module)]
     except Exception:  # noqa: BLE001 - it needs real values; the real build goes on, and reports a true fault
         models = [nn.ParameterList(set(registered))]
@@ -75,8 +79,14 @@ def require_fit(rebuild: Callable[[], Iterable[object]]) -> None:
     for model in models:
         count = sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
         name = "The model has at least" if type(model) is nn.ParameterList else f"{type(model).__name__} has"
-        advice = "Build a smaller one with -a NAME=VALUE or --define NAME=VALUE."
+        advice = "Build a smaller one with -a NAME=VALUE or --define NAME=VALUE, or size it with tdebug profile."
         require_room(f"{name} {count:,} parameters. It", bytes_of(model), advice)
+
+
+@contextlib.contextmanager
+def on_meta() -> Iterator[None]:
+    with torch.device("meta"), _SkipInitialisation():
+        yield
 
 
 class _SkipInitialisation(TorchFunctionMode):

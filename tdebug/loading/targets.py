@@ -186,7 +186,13 @@ def _open_transformers(name: str, options: LoadOptions, report: Report) -> Opene
         maker = getattr(transformers, saved or "AutoModel")
         # Transformers 5 loads the weights in the dtype that they were saved in, and earlier versions in float32.
         dtype = config.dtype if int(transformers.__version__.partition(".")[0]) >= 5 else torch.float32
-        require_fit(lambda: [(maker(config) if saved else maker.from_config(config)).to(dtype)])
+
+        def build() -> Any:
+            return (maker(config) if saved else maker.from_config(config)).to(dtype).eval()
+
+        if internals.default_device() == torch.device("meta"):
+            return OpenedTarget(BuiltModel(build()))
+        require_fit(lambda: [build()])
         extras = {"attn_implementation": kernel} if kernel else {}
         return OpenedTarget(BuiltModel(maker.from_pretrained(name, config=config, **extras)))
 

@@ -53,6 +53,7 @@ class Launch(Struct, kw_only=True):
     ignore: list[str] = []
     labels: list[str] = []
     export: bool = False
+    profile: bool = False  # For `tdebug profile`: the model is never run but to be measured.
     catch: bool = True  # Whether to stop at a NaN or Inf.
     caught: list[str] = field(default_factory=lambda: ["nonfinite-update"])  # The kinds of loop finding to stop at.
     interactive: bool = True  # False if nobody can ask for `backward EXPR`, so that the graph need not be kept.

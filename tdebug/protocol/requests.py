@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tdebug.protocol.meaning import EachRow, Prediction, Saliency, WhatIf
 from tdebug.protocol.options import LoadOptions
+from tdebug.protocol.profile import Profile
 from tdebug.protocol.stacks import Stacks
 from tdebug.protocol.tensors import Axes, Histogram, Picture, TensorInfo, Window
 from tdebug.protocol.timeline import Curves, LayerMap, LayerMetric, Recoverable
@@ -250,6 +251,11 @@ class EvaluateEach(Request[list[EachRow]]):
 class TryEdit(Request[WhatIf]):
     pattern: str
     statement: str
+
+
+class ReadProfile(Request[Profile]):
+    afresh: bool = False  # Or else the latest.
+    at: int | None = None
 
 
 class ReadGraph(Request[GraphRows]):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tdebug.protocol.options import LoadOptions, Question
+from tdebug.protocol.profile import ModuleCost
 from tdebug.protocol.tensors import TensorInfo
 from tdebug.protocol.timeline import Reading
 
@@ -196,6 +197,7 @@ class ModelSummary(Struct, frozen=True):
     mode: str = ""
     device: str = ""
     dtype: str = ""
+    parameters: int = 0
 
 
 class Status(Struct, kw_only=True):
@@ -242,6 +244,7 @@ class CallRow(Struct, kw_only=True):
     severity: Severity | None = None
     edited: bool = False
     breakpoint: bool = False
+    cost: ModuleCost | None = None  # After `profile`.
 
 
 class CallRows(Struct):
@@ -250,6 +253,7 @@ class CallRows(Struct):
     rows: list[CallRow]
     found: int | None = None  # The row of the call that was asked for.
     dropped: int = 0
+    whole: ModuleCost | None = None  # After `profile`, the cost of the root.
 
 
 class CallDetail(Struct, kw_only=True):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tdebug.protocol.profile import Shortage
 from tdebug.protocol.views import Phase, Span, When
 from tdebug.recording import statements
 from tdebug.recording.labels import Labels
@@ -173,6 +174,9 @@ class Failure(Struct, kw_only=True):
     exact: bool = True  # False if an earlier kernel may have caused it, as a device reports its errors late.
     unreduced: list[str] = []  # The parameters whose gradients DistributedDataParallel was still waiting for.
     span: Span | None = None
+    asked: int | None = None  # The bytes that the allocator refused.
+    shortage: Shortage | None = None
+    own_bytes: int = 0  # What tdebug held on devices.
 
 
 class Model(Struct, kw_only=True):

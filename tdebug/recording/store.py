@@ -40,7 +40,7 @@ class Store:
     def __init__(self, budget: int) -> None:
         self.budget = self._most = budget
         self._largest = 0
-        self.used = self._ever = self._device_used = 0
+        self.used = self._ever = self.on_devices = 0
         self._slab_bytes = min(SLAB_BYTES, budget // 16)
         self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
         self._slab = Slab(0)  # The one that is being filled.
@@ -122,11 +122,11 @@ class Store:
     def keep_on_device(self, value: Value, tensor: Tensor, nbytes: int) -> Block:
         """For watching, where a small copy is seldom read and a transfer would cost more than it saves."""
         nbytes += DEVICE_OVERHEAD
-        while self._device_blocks and self._device_used + nbytes > DEVICE_BUDGET:
-            self._device_used -= self._evict(self._device_blocks.popleft())
+        while self._device_blocks and self.on_devices + nbytes > DEVICE_BUDGET:
+            self.on_devices -= self._evict(self._device_blocks.popleft())
         value.copy = copy = tensor.clone()
         self._device_blocks.append(Block(copy, nbytes, 0, value))
-        self._device_used += nbytes
+        self.on_devices += nbytes
         return self._device_blocks[-1]
 
     def _reuse(self, alike: deque[Block]) -> Tensor | None:

@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Collection
 
+from msgspec.structs import replace
 from rich.text import Text
 
+from tdebug.protocol.profile import ModuleCost
 from tdebug.protocol.views import CallRow, GradientFlow, GradientRow, GraphRow, Point
-from tdebug.render import plots
+from tdebug.render import plots, profile
 from tdebug.render.text import (
     ACCENT,
     DIM,
@@ -86,6 +88,29 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
     if row.call is None:
         line.stylize(DIM, 2)
     return line
+
+
+class CostColumns:
+    """A profile's figures in place of the calls' shapes. A module that is called several times shows its mean."""
+
+    def __init__(self, whole: ModuleCost, width: int, first: str, listed: Collection[CallRow]) -> None:
+        self._fields, self._bar = profile.columns_that_fit(width - 4, first, profile.known_fields(whole))
+        self._wholes = {field: getattr(whole, field) or 0 for field in self._fields}
+        self._wholes["output_bytes"] = max((self._mean(row, "output_bytes") or 0 for row in listed), default=0)
+        self._room = width - len(self._fields) * (profile.FIGURE + self._bar)
+        self.heading = re.sub(" (?= )", "─", profile.heading(self._fields, self._bar).plain)[:-1]
+
+    @staticmethod
+    def _mean(row: CallRow, field: str) -> float | None:
+        total: float | None = getattr(row.cost, field, None)
+        return total / max(1, row.cost.calls) if row.cost and total and field != "parameters" else total
+
+    def row(self, row: CallRow, current: bool) -> Text:
+        line = call_row(replace(row, shape=None), self._room, [], current)
+        for field in self._fields if row.cost else ():
+            at_least = field == "flops" and bool(row.cost and row.cost.unknown_ops)
+            line.append_text(profile.cell(field, self._mean(row, field), self._wholes[field], self._bar, at_least))
+        return line
 
 
 def graph_row(row: GraphRow, width: int, lanes: int) -> Text:

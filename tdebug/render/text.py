@@ -119,6 +119,15 @@ def size_in_bytes(count: float) -> str:
     return f"{count:.0f} {unit}" if count >= 10 or unit == "B" else f"{count:.1f} {unit}"
 
 
+def rounded(count: float) -> str:
+    """Such as 124M or 8.18G."""
+    for unit in ("", "K", "M", "G", "T", "P"):
+        if count < 999.5 or unit == "P":
+            break
+        count /= 1000
+    return f"{count:.3g}{unit}"
+
+
 def dimensions(shape: Sequence[int] | None) -> str:
     return "" if shape is None else "×".join(map(str, shape)) or "scalar"
 

@@ -5,7 +5,9 @@ A backend is reached through its module, such as `torch.cuda` or `torch.mps`. No
 
 import itertools
 import random
+import re
 import resource
+import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -107,6 +109,45 @@ def free_memory(device: torch.device | None = None) -> int | None:
         return None
     cached = backend.memory_reserved(device) - backend.memory_allocated(device)
     return int(backend.mem_get_info(device)[0] + cached)
+
+
+def largest_block(device: torch.device, most: int) -> int:
+    """For a backend that does not say what is free: found by asking for less and less."""
+    while most > 1024:
+        with suppress(Refusal), errors_as_refusals():
+            return torch.empty(most, dtype=torch.uint8, device=device).numel()
+        most = most * 7 // 8
+    return 0
+
+
+def bytes_asked_for(message: str) -> int | None:
+    """From an allocator's message."""
+    found = re.search(r"tried to allocate ([\d.]+) ?([KMGT]?)", message, re.IGNORECASE)
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper() or " ")) if found else None
+
+
+class Clock:
+    """A device's own time. Where it has no events that can be timed, each mark waits for it instead."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._backend = device, None if device.type == "cpu" else torch.get_device_module(device)
+        self.is_on_device = hasattr(self._backend, "Event") and device.type != "mps"
+
+    def wait(self) -> None:
+        if self._backend:
+            self._backend.synchronize(*([] if self._device.type == "mps" else [self._device]))
+
+    def mark(self) -> Any:
+        if self._backend and self.is_on_device:
+            event = self._backend.Event(enable_timing=True)
+            event.record(self._backend.current_stream(self._device))
+            return event
+        self.wait()
+        return time.perf_counter()
+
+    def between(self, start: Any, end: Any) -> float:
+        """In seconds, after `wait`."""
+        return float(start.elapsed_time(end) / 1000 if self.is_on_device else end - start)
 
 
 def free_host_memory() -> int:
@@ -411,8 +452,7 @@ class HostCopy:
 
     def _synchronize(self) -> None:
         ticket = next(self._tickets)
-        backend: Any = torch.get_device_module(self._device)
-        backend.synchronize(*([] if self._device.type == "mps" else [self._device]))
+        Clock(self._device).wait()
         self._completed[self._device] = ticket
         self.release(self._device)
 

@@ -1,6 +1,8 @@
 """Every use of torch's private names, but for those in `c10d.py`. A new torch release has these two files to check."""
 
+import logging
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -316,6 +318,20 @@ def add_global_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> C
     return remove
 
 
+@contextmanager
+def without_global_hooks(is_left_out: Callable[[str], bool]) -> Iterator[None]:
+    """Those whose file it names."""
+    registry = vars(nn.modules.module)
+    saved = {name: registry[name] for name in ("_global_forward_pre_hooks", "_global_forward_hooks")}
+    try:
+        for name, hooks in saved.items():
+            files = {key: getattr(getattr(hook, "__code__", None), "co_filename", "") for key, hook in hooks.items()}
+            registry[name] = OrderedDict((key, hook) for key, hook in hooks.items() if not is_left_out(files[key]))
+        yield
+    finally:
+        registry.update(saved)
+
+
 def call_keywords(hook_caller: FrameType) -> dict[str, Any]:
     """The global pre-hook is not given the keyword arguments, but its caller has them."""
     keywords: dict[str, Any] = hook_caller.f_locals["kwargs"]
@@ -505,3 +521,31 @@ def is_sole_owner(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     count = getattr(_C, "_storage_Use_Count", None)  # Before torch 2.8, only a CUDA build has it.
     return count is not None and bool(count(storage._cdata) == 2)  # The tensor, and `storage` itself.
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Under it, tensors are on `meta` but behave as on their own device. It imports the compiler."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # It logs each error that it raises.
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def relist_weights(rnn: nn.RNNBase) -> None:
+    """After its parameters are replaced by others in the same memory. Its own way would copy them, for cuDNN."""
+    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    rnn._flat_weight_refs = [None if each is None else weakref.ref(each) for each in rnn._flat_weights]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those whose elements an ATen op changes."""
+    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    given = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def allocator_changes(profiler: Any, device: torch.device) -> list[int]:
+    """The bytes that were taken or freed, in order. The public list of events takes far longer to build."""
+    events = sorted(profiler.kineto_results.events(), key=methodcaller("start_ns"))
+    return [e.nbytes() for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type]

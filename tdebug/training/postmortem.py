@@ -1,12 +1,18 @@
 """Explains an exception."""
 
 import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch.optim import Optimizer
 
 from tdebug.diagnosis import explain_failure, met_freed_graph
+from tdebug.diagnosis.experiments.rerun import holds_object
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Engine
 from tdebug.engine.failure import Steps, describe_failure, locate_failure, note_failure, refine_failure
-from tdebug.engine.replay.rerun import repeat
+from tdebug.engine.replay.rerun import Rerun, repeat, unwrapped
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Failure
 from tdebug.tensors.internals import Quiet
@@ -15,7 +21,12 @@ from tdebug.training.reducer import unreduced_parameters
 REPEAT_LIMIT = 4
 
 
-def post_mortem(engine: Engine, error: BaseException) -> StopPoint:
+def post_mortem(
+    engine: Engine,
+    error: BaseException,
+    optimizers: Sequence[Optimizer] = (),
+    loss_of: Callable[[Any], Any] = lambda output: None,
+) -> StopPoint:
     """For one that nothing caught."""
     engine.threads.state.record()
     engine.loop.rest()
@@ -23,7 +34,32 @@ def post_mortem(engine: Engine, error: BaseException) -> StopPoint:
     failure = describe_failure(error, steps)
     failure.unreduced = unreduced_parameters(error)
     locate_failure(engine, failure, steps)
-    return examine(engine, failure, steps)
+    stop = examine(engine, failure, steps)
+    if failure.cause == "out_of_memory":
+        with Quiet(), suppress(Refusal):  # A model that needs its data cannot be sized.
+            _size_up(engine, failure, optimizers, loss_of)
+            stop.finding = explain_failure(engine.recording)
+    return stop
+
+
+def _size_up(engine: Engine, failure: Failure, optimizers: Sequence[Optimizer], loss_of: Callable[[Any], Any]) -> None:
+    """Only once the program has ended: a cache of its own could be left with a tensor that has no data."""
+    from tdebug.profiling.shortage import size_up  # Torch's FLOP counter is slow to import.
+    from tdebug.profiling.step import Step
+
+    recording = engine.recording
+    call = recording.module_call(recording.get(failure.call))
+    root = [None, *recording.stack(call)][-1]
+    models = [each for each in engine.snapshots if each.tree.parameters]
+    own = [each for each in engine.snapshots if each.call is root]
+    for snapshot in (own or models)[-1:]:
+        if snapshot.module is None or holds_object((snapshot.call.args, snapshot.call.kwargs)):
+            return
+        module = unwrapped(snapshot.module)
+        names = {id(snapshot.tree.info(part)): path for path, part in module.named_modules()}
+        path = names.get(id(call.module), "") if call and own else None
+        step = Step(Rerun(engine, snapshot), loss_of, hollow=True)
+        failure.shortage = size_up(step, module, optimizers, failure, path)
 
 
 def examine(engine: Engine, failure: Failure, steps: Steps) -> StopPoint:
@@ -39,6 +75,7 @@ def examine(engine: Engine, failure: Failure, steps: Steps) -> StopPoint:
                 stop.event = refine_failure(recording, again.call, again.failed_node) or stop.event
             except Refusal as refusal:
                 snapshot.call.note(f"it could not be called again: {refusal}")
+        failure.own_bytes = engine.recording.store.on_devices + sum(each.own_device_bytes for each in engine.snapshots)
         stop.finding = explain_failure(recording)
     return stop
 

@@ -114,7 +114,8 @@ ACTIONS: dict[str, list[Action]] = {
         Action(":", "prompt", "open the console", {"footer": "console"}, ("console",)),
         Action("/", "prompt", "filter the calls", {"calls": "filter"}, ("filter",)),
         Action(">", "prompt", "type a line to the program", {"output": "type to the program"}, ("input",)),
-        Action("1 2 3 4 5 6 7", "show_pane", "show a pane; again to give it the arrow keys", {}, tuple(range(7))),
+        Action("1 2 3 4 5 6 7 8", "show_pane", "show a pane; again to give it the arrow keys", {}, tuple(range(8))),
+        Action("$", "command", "profile: parameters, FLOPs, time and memory", {}, (":profile",), "", "in_order"),
         Action("tab", "switch_focus", "move the arrow keys to the other box", {"footer": "pane", "origin": "focus"}),
         Action("z", "zoom", "zoom to full screen, or back", {"footer": "zoom"}),
         Action(
@@ -126,7 +127,9 @@ ACTIONS: dict[str, list[Action]] = {
         Action("F", "toggle_source", "show the module's own forward", {"caller": "its forward", "forward": "the call"}),
         Action("y", "copy", "copy the pane's text, or the name under the cursor"),
         Action("t", "toggle_theme", "switch between light and dark"),
-        Action("escape", "reset_view", "clear the zoom, the filter and the console's last result"),
+        Action(
+            "escape", "reset_view", "clear the zoom, the filter, the profile's columns and the console's last result"
+        ),
     ],
     # These go to the box that has the focus. A pane's own group can give them another meaning.
     "Moving": [
@@ -207,6 +210,14 @@ ACTIONS: dict[str, list[Action]] = {
         Action("w", "toggle_zoom", "zoom to one step a column, or back", {"training": "zoom in"}),
         Action(", .", "move_far", "move the cursor by ten columns", {}, BACK_AND_FORTH),
         Action("home end", "move_to_end", "go to the first step, or follow the latest", {}, BACK_AND_FORTH),
+    ],
+    "Profile": [
+        Action("o", "next_order", "sort by the next column", {"profile": "sort"}),
+        Action("a", "toggle_own", "rank all modules by their own figures, or show the tree", {"profile": "own"}),
+        Action("m", "toggle_memory", "show memory through the step", {"profile": "memory", "memory": "table"}),
+        Action("left right", "move_column", "fold or unfold one module", {"profile": "fold"}, BACK_AND_FORTH),
+        Action("- +", "change_depth", "fold or unfold a level", {"profile": "fold all"}, BACK_AND_FORTH),
+        Action("enter", "open", "go to the module's latest call"),
     ],
     "Diff": [
         Action("up down", "move_row", "choose a call", {"diff": "call"}, BACK_AND_FORTH),

@@ -293,6 +293,9 @@ class MainController:
         elif result.leave == "quit":
             self.action_quit()
         elif not result.moved:
+            if result.pane == "profile":
+                workspace.is_profiled = workspace.detail_focused = True
+                workspace.selection = replace(workspace.selection, cost=workspace.profile.state.sort or "forward_s")
             if result.pane:
                 self._choose(workspace.tab_named(result.pane))
                 workspace.selection = replace(workspace.selection, pinned=result.tensor)
@@ -504,7 +507,7 @@ class MainController:
 
     def action_reset_view(self) -> None:
         self.layout.zoomed, self.console.new_lines = False, 0
-        self.workspace.selection = replace(self.workspace.selection, pinned=None)
+        self.workspace.selection = replace(self.workspace.selection, pinned=None, cost="")
         if self.workspace.calls.state.filter:
             self.set_filter("")
 

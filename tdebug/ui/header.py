@@ -9,7 +9,7 @@ from tdebug.client.ranks import by_place
 from tdebug.protocol.ranks import spans
 from tdebug.protocol.views import Status
 from tdebug.render import reports
-from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, safe
+from tdebug.render.text import ACCENT, DIM, FAULT, SEVERITY, SUSPECT, rounded, safe
 
 LABEL_LIMIT = 12
 Part = tuple[int, Text]  # A priority, and the text. Where there is too little room, the highest numbers go first.
@@ -44,6 +44,7 @@ def _subject(status: Status) -> list[Part]:
         (0, Text("tdebug", f"bold {ACCENT}")),
         (2, Text(target, "bold")),
         (6, Text(model.name)),
+        (5, Text(f"{rounded(model.parameters)} params" if model.parameters else "", DIM)),
         *((9, Text(detail, DIM)) for detail in (model.mode, model.device, model.dtype)),
         (1, Text(f"guessed {' and '.join(status.guesses)}" if status.guesses else "", SUSPECT)),
         (3, Text("recording" if status.kind == "saved" else "", SUSPECT)),

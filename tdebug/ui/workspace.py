@@ -19,6 +19,7 @@ from tdebug.ui.panes.gradients import GradientsPane, GradientsState
 from tdebug.ui.panes.graph import GraphPane, GraphState
 from tdebug.ui.panes.map import MapPane, MapState
 from tdebug.ui.panes.output import OutputPane, OutputState
+from tdebug.ui.panes.profile import ProfilePane, ProfileState
 from tdebug.ui.panes.source import SourcePane, SourceState
 from tdebug.ui.panes.tensor import TensorPane, TensorState
 from tdebug.ui.panes.training import TrainingPane, TrainingState
@@ -41,7 +42,8 @@ class Workspace:
         self.calls_box, self.source_box, self.detail_box = (Panel(name, True) for name in ("calls", "source", "detail"))
         self.calls, self.source = CallsPane(self, CallsState()), SourcePane(self, SourceState())
         self.findings, self.output = FindingsPane(self, FindingsState()), OutputPane(self, OutputState())
-        self.diff = DiffPane(self, DiffState())
+        self.diff, self.profile = DiffPane(self, DiffState()), ProfilePane(self, ProfileState())
+        self.is_profiled = False
         self.training = TrainingPane(self, TrainingState(transcript=self.output.state.transcript))
         self._common_tabs: list[Pane[Any]] = [
             TensorPane(self, TensorState()),
@@ -64,9 +66,8 @@ class Workspace:
     @property
     def tabs(self) -> list[Pane[Any]]:
         status = self._debuggee.status
-        return self._common_tabs + (
-            [self.diff] if status.kind == "diff" else [self.training] if has_timeline(status) else []
-        )
+        own: list[Pane[Any]] = [self.diff] if status.kind == "diff" else [self.training] if has_timeline(status) else []
+        return [*self._common_tabs, *own, *[self.profile] * self.is_profiled]
 
     @property
     def detail(self) -> Pane[Any]:

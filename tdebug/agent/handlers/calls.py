@@ -39,7 +39,8 @@ def list_calls(request: requests.ListCalls, context: Context) -> CallRows:
     if find is not None and find < 0:
         visit = run.recording.lines.visits.get(find)
         find = run.recording.lines.activation_of(visit).call if visit else None
-    listed = tree.rows(request.start, request.count, find, run.controller.breakpoints, findings)
+    listed = tree.rows(request.start, request.count, find, run.controller.breakpoints, findings, run.costs)
+    listed.whole = run.profile.modules[0] if run.profile else None
     for row in listed.rows if labels_of(run).has_tokens else ():
         call = run.recording.get(row.call)
         if call and call.parent is None and call.kind == "module":

@@ -99,7 +99,7 @@ def _differentiate(
     rerun, position = rerun_of(run, root), root.inputs().index(source)
     inputs = rerun.inputs()
     tap: AbstractContextManager[Any] = tapped(run.engine, layer, replacing(0, start.leaf)) if layer else nullcontext()
-    with quietly(rerun, backward=True) as module, torch.enable_grad():
+    with quietly(rerun, saved="host") as module, torch.enable_grad():
         if not source.layout.floating:
             start.ids = tensors_in(inputs)[position]
         elif layer is None:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from tdebug.agent.run import OpenedModel, Run
@@ -14,7 +15,9 @@ from tdebug.agent.targets.file import FileTarget
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
 from tdebug.engine.state import ActiveCall
-from tdebug.loading import Loaded, load
+from tdebug.loading import Loaded, forget_user_modules, load
+from tdebug.loading.errors import user_code
+from tdebug.loading.memory import TooLarge, on_meta
 from tdebug.protocol.options import LoadOptions
 from tdebug.recording.log import Event
 from tdebug.recording.structure import tensors_in
@@ -26,7 +29,23 @@ GUESSED_LOSS = "no loss was given, so backward starts from a fixed random gradie
 
 class ModelTarget(FileTarget):
     def open(self, options: LoadOptions) -> StopPoint:
-        return debug_model(self.session, load(options, self.program.report))
+        loader = _load_to_profile if self.program.launch.profile else load
+        return debug_model(self.session, loader(options, self.program.report))
+
+
+def _load_to_profile(options: LoadOptions, report: Callable[[str], None]) -> Loaded:
+    """On `meta` if it is too large, and with its lazy parameters made."""
+    if options.device != "meta":
+        try:
+            loaded = load(options, report)
+        except TooLarge:
+            forget_user_modules()
+        else:
+            if any(map(nn.parameter.is_lazy, as_module(loaded.model).state_dict(keep_vars=True).values())):
+                with user_code("Making the lazy parameters"), torch.no_grad():
+                    loaded.model(*loaded.args, **loaded.kwargs)
+            return loaded
+    return load(replace(options, device="meta", weights=None), report, on_meta())
 
 
 def debug_model(session: Session, loaded: Loaded) -> StopPoint:
@@ -61,7 +80,7 @@ def run_model(session: Session, loaded: Loaded, backward: bool = True) -> StopPo
         why_not = _backward(session, opened, loss) if backward else ""
         devices.wait_for_errors()
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the model's own, which opens a post-mortem.
-        return post_mortem(engine, error)
+        return post_mortem(engine, error, loss_of=opened.loss_of)
     event, finished = Event(opened.root.call.id, "done", "after"), engine.recording.latest_pass()
     engine.recording.events.append(event)
     findings = engine.findings_of(lambda observer: observer.backward_ended(finished)) if finished else []

@@ -38,7 +38,8 @@ def stand_in(session: Session, saved: tdb.Saved, notes: list[str]) -> StopPoint:
     run.engine.show_recording(saved.recording, scene.step)
     run.controller.start("step", last_root=scene.last_root)
     run.timeline.restore(scene)
-    model = ModelSummary(*scene.model.split(tdb.MODEL_SEPARATOR)[:4])
+    name, mode, device, dtype, *_ = scene.model.split(tdb.MODEL_SEPARATOR) + [""] * 3
+    model = ModelSummary(name, mode, device, dtype, scene.parameters)
     session.server.publish(model=model, notes=[*notes, *scene.notes], guesses=scene.guesses)
     frame = _frame_at(*scene.line) if scene.line else None
     stop, lines = StopPoint(scene.reason, saved.event, frame=frame), saved.recording.lines

@@ -67,7 +67,7 @@ class ScriptTarget(Target):
 
     def failed(self, error: Exception, caught: bool = False) -> None:
         engine = self.session.run.engine
-        stop = post_mortem(engine, error)
+        stop = post_mortem(engine, error, list(self.session.run.loop.optimizers))
         assert engine.recording.failure is not None
         if not caught:
             print(engine.recording.failure.traceback, end="", file=sys.stderr)

@@ -1,8 +1,9 @@
 """The rows of the Calls pane. A step adds rows without revisiting the old ones, so it is as quick in a long run."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from tdebug.protocol.profile import ModuleCost
 from tdebug.protocol.views import Breakpoint, CallRow, CallRows, Finding, Severity
 from tdebug.recording.gradients import grad_out
 from tdebug.recording.log import Call, ModuleInfo, Recording
@@ -42,7 +43,13 @@ class CallTree:
             self._filter, self._shape = text.strip(), -1
 
     def rows(
-        self, start: int, count: int, find: int | None, breakpoints: list[Breakpoint], findings: list[Finding]
+        self,
+        start: int,
+        count: int,
+        find: int | None,
+        breakpoints: list[Breakpoint],
+        findings: list[Finding],
+        costs: Mapping[int, tuple[ModuleInfo, ModuleCost]],
     ) -> CallRows:
         sought = self.recording.get(find)
         self._reveal(sought)
@@ -65,6 +72,7 @@ class CallTree:
             patterns = [point.pattern for point in breakpoints if point.enabled]
             named = row.kind == "module" and module and any(matches(pattern, module) for pattern in patterns)
             row.breakpoint = bool(named) or row.pattern in patterns
+            row.cost = costs[id(module)][1] if row.kind == "module" and id(module) in costs else None
         return CallRows(start, total, rows, found, self.recording.dropped)
 
     def _marked(self, findings: list[Finding]) -> dict[int, Severity]:

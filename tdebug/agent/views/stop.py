@@ -1,6 +1,7 @@
 """A stop, as the front end is told of it."""
 
 from msgspec.structs import replace
+from torch.nn.parameter import is_lazy
 
 from tdebug.agent.run import Run
 from tdebug.agent.views.tensors import named_gradients, named_results, tensor_info
@@ -82,6 +83,8 @@ def _tensors_at(run: Run, event: Event, call: Call) -> list[TensorInfo]:
 def describe_model(run: Run) -> ModelSummary | None:
     if (model := run.model) is None:
         return None
-    first = next(iter(run.engine.modules.tree_of(model, None).parameters), None)
-    where = [] if first is None else [str(first.device), str(first.dtype).removeprefix("torch.")]
-    return ModelSummary(type(model).__name__, "train" if model.training else "eval", *where)
+    parameters = run.engine.modules.tree_of(model, None).parameters
+    device, dtype = (str(parameters[0].device), str(parameters[0].dtype)) if parameters else ("", "")
+    count = 0 if any(map(is_lazy, parameters)) else sum(each.numel() for each in parameters)
+    mode = "train" if model.training else "eval"
+    return ModelSummary(type(model).__name__, mode, device, dtype.removeprefix("torch."), count)

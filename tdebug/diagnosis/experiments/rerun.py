@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ from tdebug.recording.structure import Opaque
 from tdebug.tensors import devices
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+Saved = Literal["dropped", "host", "device"]
 ROOT_LIMIT = 4
 
 
@@ -30,7 +31,7 @@ class Rerun(Protocol):
 
     def inputs(self) -> Inputs: ...
     def state(self) -> list[tuple[str, torch.Tensor]]: ...
-    def module(self, backward: bool = False) -> AbstractContextManager[nn.Module]: ...
+    def module(self, saved: Saved = "dropped") -> AbstractContextManager[nn.Module]: ...
 
 
 @dataclass
@@ -64,7 +65,7 @@ def choose_reruns(index: DataflowIndex, offered: Sequence[Rerun]) -> RerunChoice
 def why_unsafe(index: DataflowIndex, call: Call, writers: set[int] | None = None) -> str:
     if call.id in (_roots_that_write(index) if writers is None else writers):
         return f"{call.title} writes to a parameter or an older tensor, so it was not called again"
-    if _holds_object((call.args, call.kwargs)):
+    if holds_object((call.args, call.kwargs)):
         return f"{call.title} takes an object that it may change, so it was not called again"
     return "" if _fits(index, call) else f"there is not enough free memory to call {call.title} again"
 
@@ -89,10 +90,10 @@ def _is_loss_or_metric(index: DataflowIndex, root: Call) -> bool:
     return all(value.layout.numel == 1 for value in root.outputs()) or not any(model.parameters for model in models)
 
 
-def _holds_object(item: Any) -> bool:
+def holds_object(item: Any) -> bool:
     """Such as a key-value cache, which a second call would add to."""
     if isinstance(item, dict | tuple | list):
-        return any(map(_holds_object, item.values() if isinstance(item, dict) else item))
+        return any(map(holds_object, item.values() if isinstance(item, dict) else item))
     return isinstance(item, Opaque)
 
 
@@ -132,9 +133,9 @@ def call_module(module: nn.Module, inputs: Inputs, observer: AbstractContextMana
 
 
 @contextmanager
-def quietly(rerun: Rerun, backward: bool = False) -> Iterator[nn.Module]:
+def quietly(rerun: Rerun, saved: Saved = "dropped") -> Iterator[nn.Module]:
     """The module to call. What it prints or warns of, the user has already seen."""
-    with rerun.module(backward) as module, redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with rerun.module(saved) as module, redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # No op shows a forward that rebinds `.data` or calls backward.
         held = [(p, p.data, p.grad) for p in module.parameters() if not nn.parameter.is_lazy(p)]

@@ -151,7 +151,12 @@ class Snapshot:
     def device_bytes(self, shared: set[int]) -> int:
         """What it holds on devices, leaving out the storages with these ids."""
         storages = [held.tensor.untyped_storage() for held in self.held_inputs if held.on_device]
-        return min(self._state_bytes, DEVICE_BYTES) + sum(s.nbytes() for s in storages if id(s) not in shared)
+        return self.own_device_bytes + sum(s.nbytes() for s in storages if id(s) not in shared)
+
+    @property
+    def own_device_bytes(self) -> int:
+        """Without the batch."""
+        return min(self._state_bytes, DEVICE_BYTES)
 
     def move_to_host(self) -> None:
         with suppress(Refusal), devices.errors_as_refusals():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -60,16 +60,18 @@ class Rerun:
         self._engine, self._snapshot = engine, snapshot
         self.call = engine.recording.get(snapshot.call.repeat) or snapshot.call
 
-    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._snapshot.inputs()
+    def inputs(self, device: torch.device | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._snapshot.inputs(device)
 
     def state(self) -> list[tuple[str, Tensor]]:
         module = self._snapshot.module
         return [*module.named_parameters(), *module.named_buffers()] if module is not None else []
 
     @contextmanager
-    def module(self, backward: bool = False) -> Iterator[nn.Module]:
-        saving = saving_on_host(None if backward else 0) if self._snapshot.tree.on_accelerator else nullcontext()
+    def module(self, saved: Literal["dropped", "host", "device"] = "dropped") -> Iterator[nn.Module]:
+        """`saved` is what becomes of the tensors that autograd saves on an accelerator."""
+        moves = self._snapshot.tree.on_accelerator and saved != "device"
+        saving = saving_on_host(None if saved == "host" else 0) if moves else nullcontext()
         with _as_first_called(self._engine, self._snapshot, recorded=False) as module, saving:
             yield module
 

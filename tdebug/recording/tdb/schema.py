@@ -170,6 +170,8 @@ class Failure(Struct):
     exact: bool = True
     unreduced: list[str] = []
     span: Span | None = None
+    asked: int | None = None
+    own_bytes: int = 0
 
 
 class Activation(Struct, gc=False):
@@ -305,6 +307,7 @@ class Scene(Struct, kw_only=True):
     vocabulary: list[str] = []
     line_ended: bool = False
     frames: list[int] = []  # The visits that were running, innermost first.
+    parameters: int = 0
 
 
 class Index(Struct, kw_only=True):

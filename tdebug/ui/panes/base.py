@@ -32,6 +32,7 @@ class Selection:
     shown: int = 0  # The one of those that is showing.
     variables: bool = False  # Offer the frame's variables, and not the call's tensors.
     opened: bool = False  # Offer the tensors in large containers too.
+    cost: str = ""  # The figure of the profile that the calls show first, in place of their shapes.
 
     def of_call(self, call: int | None, unreached: str = "") -> "Selection":
         return replace(self, call=call, unreached=unreached, pinned=None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from rich.text import Text
 
 from tdebug.protocol import requests
+from tdebug.protocol.profile import ModuleCost
 from tdebug.protocol.views import CallRow, Stop
 from tdebug.render import rows
 from tdebug.render.text import DIM, SUSPECT
@@ -21,6 +22,7 @@ class CallsState(ListState):
     rows: Mapping[int, CallRow] = field(default_factory=dict)  # Those that have been fetched, by their number.
     version: object = None  # Of the recording that they came from. None makes the next drawing fetch them again.
     dropped: int = 0
+    whole: ModuleCost | None = None
     sought: int | None = None  # A call that the cursor has yet to go to.
     moved: bool = False  # The cursor is on a row that has not been fetched, so the selection has yet to follow it.
 
@@ -54,6 +56,7 @@ class CallsPane(ListPane[CallsState]):
             rows={**known, **dict(enumerate(listed.rows, listed.start))},
             version=version,
             dropped=listed.dropped,
+            whole=listed.whole,
             sought=None,
             moved=state.moved and listed.total > 0,
         )
@@ -67,11 +70,16 @@ class CallsPane(ListPane[CallsState]):
         state = self.state
         cursor = state.cursor.fitted(state.cursor.total, height)
         columns = rows.call_columns(width, state.rows.values())
+        first = self.host.selection.cost
+        costs = rows.CostColumns(state.whole, width, first, state.rows.values()) if state.whole and first else None
         lines = []
         for number in cursor.visible:
             row = state.rows.get(number)
             current = bool(row and stop and row.call is not None and row.call == stop.call)
-            line = rows.call_row(row, width, columns, current) if row else Text("  …", DIM)
+            if row is None:
+                line = Text("  …", DIM)
+            else:
+                line = costs.row(row, current) if costs else rows.call_row(row, width, columns, current)
             lines.append(cursor.marked(number, line, focused))
         title = Text.assemble((self.name, "bold"))
         if state.filter:
@@ -80,7 +88,7 @@ class CallsPane(ListPane[CallsState]):
         if state.dropped:
             title.append(f" ({state.dropped} dropped)", SUSPECT)
         column_names = "".join(f" {name}".rjust(rows.NUMBER, "─") for name in columns)
-        return Content(lines, title, column_names, actions.hints(self.mode, self.name))
+        return Content(lines, title, costs.heading if costs else column_names, actions.hints(self.mode, self.name))
 
     def reload(self) -> None:
         self.state = replace(self.state, version=None)

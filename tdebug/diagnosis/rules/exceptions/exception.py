@@ -62,7 +62,7 @@ def explain_failure(recording: Recording) -> Finding:
         move(recording, finding, failure.file, failure.line)
     if finding.module is None and recording.top_level:
         finding.module, finding.step = "", recording.calls[recording.top_level[-1]].step
-    return depends_on_input(recording, finding)
+    return depends_on_input(recording, finding) if found.from_inputs else finding
 
 
 def _explain(recording: Recording, failure: Failure, call: Call | None) -> Explanation | None:

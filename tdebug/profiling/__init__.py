@@ -1,0 +1,1 @@
+"""Measures a model in runs of its own: parameters, FLOPs, time, and memory through one step."""
