@@ -25,8 +25,10 @@ $(VENV)/ready: constraints-dev.txt pyproject.toml
 
 bench: $(VENV)/ready bench-peers
 	$(BIN)/python benchmarks/overhead.py --rounds 30
+	$(BIN)/python benchmarks/overhead.py --rounds 30 --record
 	$(BIN)/python -m benchmarks.screen
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.recurrence
 	$(BIN)/python -m benchmarks.lines
 	$(BIN)/python -m benchmarks.check
 	$(BIN)/python -m benchmarks.profile_times

@@ -44,8 +44,32 @@ def tiny():
     return nn.Sequential(*layers), torch.randn(8, 64)
 
 
+def mlp():
+    """Three layers on 64×32."""
+    layers = nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*layers), torch.randn(64, 32)
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = (
+            nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, n)) for n in (2, 1)
+        )
+
+    def act(self, state, action=None):
+        policy = torch.distributions.Categorical(logits=self.actor(state))
+        action = policy.sample() if action is None else action
+        return action, policy.log_prob(action), self.critic(state).squeeze(-1)
+
+
+def rl():
+    """An actor and a critic, and the states of four environments."""
+    return Agent(), torch.randn(4, 4)
+
+
 def loss_of(output):
     return getattr(output, "logits", output).square().mean()
 
 
-WORKLOADS = {make.__name__: make for make in (resnet, gpt2, tiny)}
+WORKLOADS = {make.__name__: make for make in (resnet, gpt2, tiny, mlp, rl)}

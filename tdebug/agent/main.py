@@ -1,6 +1,7 @@
 """Where the program's process starts. It imports torch as late as it can."""
 
 import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ def main() -> None:
         _ScriptRunner(program, launch.script).run()
     program.end_when_abandoned()
     program.report("importing torch")
+    gc.set_threshold(20_000)  # A recording grows without cycles. A script keeps its own settings.
     if launch.kind == "diff":
         from tdebug.agent.targets.diff.coordinator import DiffTarget
 

@@ -102,6 +102,7 @@ class Engine:
     def __init__(self, settings: Settings, controller: Controller, host: Host, main_thread: int | None = None) -> None:
         self.settings, self.controller, self.host = settings, controller, host
         self.observers: list[Observer] = []
+        self._methods: dict[object, list[Any]] = {}
         self.on_exception: Callable[[Exception, int | None, int | None], None] = lambda error, call, node: None
         self.lock = threading.RLock()  # Held in every hook, so one thread's pause holds the others.
         self.threads = Threads()
@@ -179,11 +180,11 @@ class Engine:
         keep = self.settings.record or self.controller.stepping or self.replaying
         crowded = self.recorder.tracker.watching and len(self.recording.calls) > WATCHED_CALL_LIMIT
         if self.loop.step_finished or crowded:
-            self.notify(lambda observer: observer.history_expires(), frame)
+            self.notify(frame, Observer.history_expires)
             if self.loop.step_finished and self.loop.step + 1 == self.settings.step_limit:
                 self.pause(StopPoint("end", self.last_event(), frame=frame, message="--steps ends the run here"))
             if self.loop.step_finished:
-                self.tell(lambda observer: observer.step_ended())
+                self.tell(Observer.step_ended)
             keep = keep or self.controller.stepping
         old, new_step = self.recorder, self.loop.call_began()
         young = self.loop.step - old.first_step < WATCHED_STEP_LIMIT
@@ -195,7 +196,7 @@ class Engine:
         if new_step and not self.loop.has_optimizer:  # The script may update its weights by hand.
             self.last_update = self.recording.next_call
         if new_step:
-            self.tell(lambda observer: observer.step_began())
+            self.tell(Observer.step_began)
 
     def begin_root(self, tree: ModuleTree) -> set[int] | None:
         """Choose how much of a root call to record: None for all of it, or else the modules that may yet stop it."""
@@ -221,7 +222,7 @@ class Engine:
         event = Event(call.id, "forward", "after")
         self.returning = active
         try:
-            findings = self.findings_of(lambda observer: observer.root_returned(call))
+            findings = self.findings_of(Observer.root_returned, call)
         finally:
             self.returning = None
         if not findings:
@@ -251,6 +252,7 @@ class Engine:
         for observer in self.observers:
             observer.released()
         self.observers.clear()
+        self._methods.clear()
         self._notify_start, self.lines = None, LineHooks()
         self.threads, self.loop = Threads(), TrainingLoop(self.loop.step)
         self.modules = ModuleRegistry(self._forget_tree)
@@ -334,7 +336,7 @@ class Engine:
         tracer = self.loop.backward
         if tracer is not None:
             tracer.started = internals.running_node(), gradient
-            if self.controller.may_stop:
+            if self.controller.may_stop_in_backward:
                 with self.guarded():
                     self.announce(internals.running_node())
 
@@ -358,7 +360,7 @@ class Engine:
             return None
         try:
             with self.lock:
-                return tracer.after(node, sent, arrived, self.judge if self.controller.may_stop else None)
+                return tracer.after(node, sent, arrived, self.judge if self.controller.may_stop_in_backward else None)
         except Exception as error:  # noqa: BLE001 - as above.
             self.report(error)
             return None
@@ -378,23 +380,28 @@ class Engine:
         if self.extra_run is None and self.controller.may_stop and (stop := self.controller.judge(event, call, active)):
             self.pause(stop)
 
-    def findings_of(self, event: Callable[[Observer], Iterable[Finding]]) -> list[Finding]:
-        """Tell each observer of an event."""
-        if self.extra_run is not None:
+    def _listeners(self, event: Callable[..., object]) -> list[Any]:
+        """The methods that override this one of `Observer`. Most observers care for few events."""
+        key = event, len(self.observers)  # Observers are only ever added.
+        if key not in self._methods:
+            methods = (getattr(observer, event.__name__) for observer in self.observers)
+            self._methods[key] = [method for method in methods if method.__func__ is not event]
+        return self._methods[key]
+
+    def findings_of(self, event: Callable[..., Iterable[Finding] | None], *details: Any) -> list[Finding]:
+        """Tell each observer of an event, which is a method of `Observer`."""
+        if self.extra_run is not None or not (listeners := self._listeners(event)):
             return []
         with internals.Quiet():
-            return [finding for observer in self.observers for finding in event(observer)]
+            return [finding for listener in listeners for finding in listener(*details) or ()]
 
-    def tell(self, event: Callable[[Observer], None]) -> None:
+    def tell(self, event: Callable[..., None], *details: Any) -> None:
         """For an event at which the program cannot stop."""
-        if self.extra_run is None:
-            with internals.Quiet():
-                for observer in self.observers:
-                    event(observer)
+        self.findings_of(event, *details)
 
-    def notify(self, event: Callable[[Observer], Iterable[Finding]], frame: FrameType | None) -> None:
+    def notify(self, frame: FrameType | None, event: Callable[..., Iterable[Finding]], *details: Any) -> None:
         """Tell each observer, and stop for each finding."""
-        for finding in self.findings_of(event):
+        for finding in self.findings_of(event, *details):
             self.pause(StopPoint("fault", self.last_event(), finding=finding, frame=frame))
 
     def raised(self, error: BaseException | None, call: int | None, node: int | None = None) -> None:

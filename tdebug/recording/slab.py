@@ -5,6 +5,7 @@ import mmap
 import sys
 from typing import Any
 
+import numpy
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -30,6 +31,11 @@ class Packed(Struct, gc=False):
         layout = self.layout
         flat = torch.frombuffer(self.memory, dtype=getattr(torch, layout.dtype), count=layout.numel, offset=self.start)
         return flat.as_strided(layout.shape, layout.stride or ())
+
+    def extremes(self) -> tuple[float, float]:
+        """For a dtype that NumPy has. A NaN propagates."""
+        numbers = numpy.frombuffer(self.memory, self.layout.dtype, self.layout.numel, self.start)
+        return (numbers.item(),) * 2 if len(numbers) == 1 else (float(numbers.min()), float(numbers.max()))
 
 
 class Slab:

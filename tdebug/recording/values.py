@@ -97,6 +97,8 @@ class Value(Struct, gc=False, eq=False):
 
     def start_extremes(self) -> tuple[Any, ...]:
         """The least and greatest element, without waiting for a device. Empty if they are unknown."""
+        if self.extremes is None and type(self.copy) is Packed and self.layout.dtype in ("float32", "float64"):
+            self.extremes = self.copy.extremes()  # Several times faster than making a tensor of it.
         if self.extremes is None and self.layout.floating:
             try:
                 with internals.Quiet(), devices.errors_as_refusals():
@@ -107,8 +109,10 @@ class Value(Struct, gc=False, eq=False):
 
     def range(self) -> list[float]:
         """The least and greatest element, which are NaN if any is. Empty if they are unknown."""
+        if (ends := list(self.start_extremes())) and all(type(end) is float for end in ends):
+            return ends
         try:
-            ends = devices.read_numbers(self.start_extremes())
+            ends = devices.read_numbers(ends)
         except Refusal:
             return []
         self.extremes = tuple(ends) or None

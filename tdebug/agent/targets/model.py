@@ -14,6 +14,7 @@ from tdebug.agent.session import Session
 from tdebug.agent.targets.file import FileTarget
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
+from tdebug.engine.observer import Observer
 from tdebug.engine.state import ActiveCall
 from tdebug.loading import Loaded, forget_user_modules, load
 from tdebug.loading.errors import user_code
@@ -83,7 +84,7 @@ def run_model(session: Session, loaded: Loaded, backward: bool = True) -> StopPo
         return post_mortem(engine, error, loss_of=opened.loss_of)
     event, finished = Event(opened.root.call.id, "done", "after"), engine.recording.latest_pass()
     engine.recording.events.append(event)
-    findings = engine.findings_of(lambda observer: observer.backward_ended(finished)) if finished else []
+    findings = engine.findings_of(Observer.backward_ended, finished) if finished else []
     finding = findings[0] if findings else None
     return StopPoint("fault" if finding else "end", event, opened.root, finding=finding, message=why_not)
 

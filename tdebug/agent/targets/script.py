@@ -18,6 +18,7 @@ from tdebug.agent.targets.hang import HangStop
 from tdebug.agent.targets.run_file import RunFile
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Settings
+from tdebug.engine.observer import Observer
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.recording.log import Event
@@ -62,8 +63,8 @@ class ScriptTarget(Target):
             return
         engine = self.session.run.engine
         with engine.guarded():
-            engine.notify(lambda observer: observer.history_expires(), None)
-            engine.notify(lambda observer: observer.script_ended(), None)
+            engine.notify(None, Observer.history_expires)
+            engine.notify(None, Observer.script_ended)
 
     def failed(self, error: Exception, caught: bool = False) -> None:
         engine = self.session.run.engine

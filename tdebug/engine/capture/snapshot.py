@@ -21,6 +21,7 @@ from tdebug.tensors.layout import is_ordinary
 
 SMALL_BUFFER = 1 << 16  # In elements.
 COUNT_LIMIT = 256
+DIGESTED_CALLS = 32
 HOST_BYTES = 1 << 28
 DEVICE_BYTES = 8 << 20  # For the snapshots before the latest, and again for the latest's own state.
 _DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -73,6 +74,7 @@ class Snapshot:
         self.rng, self.default_device = devices.RngState(), internals.default_device()
         self.nbytes = sum(value.layout.numel * value.layout.itemsize for value in call.inputs())
         self.digests: list[Digest] = []  # For the timeline, and in case a repeat differs.
+        self.takes_digests = True
         self.lookups: list[tuple[nn.Module, Value, str | None, int | None]] = []  # Embeddings' indices, on a device.
         self._module = tree.handle_on(module)
         self._held: list[HeldTensor] = []
@@ -130,6 +132,8 @@ class Snapshot:
         return self._state_bytes <= DEVICE_BYTES
 
     def digest(self, module: nn.Module, output: Tensor) -> None:
+        if not self.takes_digests:
+            return
         with internals.unobserved():
             if output.dtype not in _DIGESTED or not is_ordinary(output) or not output.numel():
                 return
@@ -220,6 +224,8 @@ class Snapshots:
         return [snapshot for snapshot in self._kept if snapshot.watched and snapshot.call.repeat is None]
 
     def add(self, snapshot: Snapshot) -> None:
+        # Without gradients, digests only name a NaN's module if the call does not repeat.
+        snapshot.takes_digests = snapshot.call.grad_enabled or len(self._kept) < DIGESTED_CALLS
         self._kept.append(snapshot)
         self._nbytes += snapshot.nbytes
 

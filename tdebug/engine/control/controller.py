@@ -4,6 +4,8 @@ import ast
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -86,6 +88,8 @@ class Controller:
         self.stepping = self._goal.move != "continue"
         waiting = self.interrupted or self.awaits_first_stop or self.last_root is not None
         self.may_stop = self.stepping or waiting or bool(self.breakpoints)
+        in_backward = any(each.phase == "backward" for each in self.breakpoints)
+        self.may_stop_in_backward = self.stepping or self.interrupted or self.awaits_first_stop or in_backward
 
     @property
     def in_history(self) -> bool:
@@ -105,7 +109,7 @@ class Controller:
         return [(each, *place) for each in forward if (place := file_line(each.pattern))]
 
     def interrupt(self) -> None:
-        self.interrupted = self.may_stop = True
+        self.interrupted = self.may_stop = self.may_stop_in_backward = True
 
     def stopped(self) -> None:
         self.interrupted = self.awaits_first_stop = False
@@ -122,6 +126,7 @@ class Controller:
         breakpoint.number = self._numbered = max(self._numbered + 1, breakpoint.number)
         self.breakpoints = [*self.breakpoints, breakpoint]  # Never changed in place: the program may be reading it.
         self.may_stop = True
+        self.may_stop_in_backward |= breakpoint.phase == "backward"
         return breakpoint
 
     def change(self, request: ChangeBreakpoints) -> None:
@@ -325,15 +330,22 @@ def _visit_at(recording: Recording, stop: StopPoint, inside: bool) -> Visit | No
     return running or (lines.visit_of(event.call) if event else None)
 
 
+@lru_cache(256)
+def _parts_about_step(condition: str) -> tuple[list[CodeType], bool]:
+    """Of those that `and` joins, and whether there are others."""
+    test = ast.parse(condition, mode="eval").body
+    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    by_step = [part for part in parts if {n.id for n in ast.walk(part) if isinstance(n, ast.Name)} <= {"step"}]
+    return [compile(ast.Expression(part), "<console>", "eval") for part in by_step], len(by_step) < len(parts)
+
+
 def _by_step(condition: str, step: int) -> bool | None:
     """Whether a condition holds in this step, if the step alone decides that."""
     if not condition:
         return True
-    test = ast.parse(condition, mode="eval").body
-    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
-    by_step = [part for part in parts if {n.id for n in ast.walk(part) if isinstance(n, ast.Name)} <= {"step"}]
     try:
-        holds = all(eval(compile(ast.Expression(part), "<console>", "eval"), {"step": step}) for part in by_step)
+        by_step, has_others = _parts_about_step(condition)
+        holds = all(eval(part, {"step": step}) for part in by_step)
     except Exception:  # noqa: BLE001 - it will raise again at the breakpoint, which shows the error.
         return True
-    return None if holds and len(by_step) < len(parts) else holds
+    return None if holds and has_others else holds

@@ -9,6 +9,7 @@ from torch import Tensor
 from tdebug.engine.capture.backward import BackwardTracer
 from tdebug.engine.control.controller import StopPoint
 from tdebug.engine.engine import Engine
+from tdebug.engine.observer import Observer
 from tdebug.engine.state import RECORD
 from tdebug.recording.log import Pass
 from tdebug.tensors import devices, internals
@@ -43,7 +44,7 @@ class BackwardHook:
             raise
         if engine.settings.script:
             with engine.guarded():
-                engine.notify(lambda observer: observer.backward_ended(tracer.backward_pass), frame)
+                engine.notify(frame, Observer.backward_ended, tracer.backward_pass)
                 if engine.controller.interrupted and not engine.loop.has_modules:
                     engine.pause(StopPoint("interrupt", engine.last_event(), frame=frame))
                 if engine.controller.stepping:  # The move may have been given on a device's thread.
@@ -65,7 +66,7 @@ class BackwardHook:
         recorder.recording.passes.append(backward_pass)
         engine.loop.rest()
         engine.update_mode()
-        engine.notify(lambda observer: observer.backward_began(backward_pass), frame)
+        engine.notify(frame, Observer.backward_began, backward_pass)
         if stop := controller.loss_known(recorder.recording, frame):
             engine.pause(stop)
         if controller.awaits_first_stop:

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.capture.snapshot import Snapshot
 from tdebug.engine.engine import Engine
+from tdebug.engine.observer import Observer
 from tdebug.engine.state import RECORD, WATCH, ActiveCall, ThreadState
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import When
@@ -156,7 +157,7 @@ class ModuleHooks:
             with internals.Quiet():
                 doomed = engine.snapshots.make_room(module, (args, kwargs))
             if doomed:
-                engine.notify(lambda observer: observer.history_expires(), frame)
+                engine.notify(frame, Observer.history_expires)
                 engine.snapshots.drop(doomed)
         breakpoint_modules = engine.begin_root(tree)
         watched = breakpoint_modules is not None
@@ -173,7 +174,7 @@ class ModuleHooks:
             state.watch(snapshot, breakpoint_modules)
         active.hook_frame = caller
         engine.lines.update()
-        engine.tell(lambda observer: observer.root_began(call, tree))
+        engine.tell(Observer.root_began, call, tree)
         return active
 
     def _push(

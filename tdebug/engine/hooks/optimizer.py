@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tdebug.engine.engine import Engine
+from tdebug.engine.observer import Observer
 from tdebug.engine.state import RECORD
 from tdebug.tensors import devices, internals
 from tdebug.tensors.frames import user_frame
@@ -23,7 +24,7 @@ class OptimizerHooks:
             return None
         with engine.guarded():
             frame = user_frame(internals.current_frame(1), state.boundary)
-            engine.notify(lambda observer: observer.optimizer_began(optimizer, frame), frame)
+            engine.notify(frame, Observer.optimizer_began, optimizer, frame)
             engine.loop.optimizer_began()
             engine.update_mode()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -43,7 +44,7 @@ class OptimizerHooks:
 
     def _announce_update(self, optimizer: torch.optim.Optimizer) -> None:
         with self._engine.guarded():
-            self._engine.tell(lambda observer: observer.update_due(optimizer))
+            self._engine.tell(Observer.update_due, optimizer)
 
     def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or self._engine.threads.state.capture is not RECORD:
@@ -56,7 +57,7 @@ class OptimizerHooks:
                 engine.update_mode()
                 if not devices.is_capturing():
                     frame = user_frame(internals.current_frame(1), engine.threads.state.boundary)
-                    engine.notify(lambda observer: observer.optimizer_ended(optimizer), frame)
+                    engine.notify(frame, Observer.optimizer_ended, optimizer)
 
 
 internals.never_compile(OptimizerHooks.before, OptimizerHooks.after, OptimizerHooks._announce_update)

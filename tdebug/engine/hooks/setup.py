@@ -17,7 +17,7 @@ from tdebug.engine.observer import Observer
 from tdebug.engine.state import SUSPENDED
 from tdebug.tensors import internals
 
-Event = Callable[[Observer, list[Any]], None]  # It is given the call's arguments, and after the call its result too.
+Event = Callable[[list[Any]], tuple[Any, ...]]  # From the arguments and any result, to what `Engine.tell` takes.
 
 
 class SetupHooks:
@@ -26,23 +26,25 @@ class SetupHooks:
 
     def install(self) -> None:
         follow = self._follow
-        follow(torch.optim.Optimizer, "add_param_group", after=lambda to, given: to.optimizer_built(given[0]))
-        follow(*internals.SCHEDULER_STEP, before=lambda to, given: to.scheduler_stepped(given[0].o))
-        follow(*internals.PLATEAU_STEP, before=lambda to, given: to.scheduler_stepped(given[0]))
-        follow(nn.Module, "load_state_dict", after=lambda to, given: to.weights_loaded(given[0], given[1]))
-        follow(nn.Module, "__setstate__", after=lambda to, given: to.module_copied(given[0]))
-        follow(nn.Module, "train", after=lambda to, given: to.mode_set(given[0]))
-        follow(nn.parallel.DistributedDataParallel, "__init__", after=lambda to, given: to.model_replicated(given[0]))
-        follow(DataLoader, "__init__", after=lambda to, given: to.loader_built(given[0]))
+        follow(torch.optim.Optimizer, "add_param_group", after=lambda given: (Observer.optimizer_built, given[0]))
+        follow(*internals.SCHEDULER_STEP, before=lambda given: (Observer.scheduler_stepped, given[0].o))
+        follow(*internals.PLATEAU_STEP, before=lambda given: (Observer.scheduler_stepped, given[0]))
+        follow(nn.Module, "load_state_dict", after=lambda given: (Observer.weights_loaded, given[0], given[1]))
+        follow(nn.Module, "__setstate__", after=lambda given: (Observer.module_copied, given[0]))
+        follow(nn.Module, "train", after=lambda given: (Observer.mode_set, given[0]))
+        follow(
+            nn.parallel.DistributedDataParallel, "__init__", after=lambda given: (Observer.model_replicated, given[0])
+        )
+        follow(DataLoader, "__init__", after=lambda given: (Observer.loader_built, given[0]))
         follow(
             DataLoader,
             "__iter__",
-            before=lambda to, given: to.loader_starting(given[0]),
-            after=lambda to, given: to.loader_started(given[-1]),
+            before=lambda given: (Observer.loader_starting, given[0]),
+            after=lambda given: (Observer.loader_started, given[-1]),
         )
-        follow(*internals.TORCH_SEEDING, after=lambda to, given: to.seeding("torch", given[0]))
-        follow(numpy.random, "seed", before=lambda to, given: to.seeding("numpy", next(iter(given), None)))
-        follow(random, "seed", before=lambda to, given: to.seeding("python", next(iter(given), None)))
+        follow(*internals.TORCH_SEEDING, after=lambda given: (Observer.seeding, "torch", given[0]))
+        follow(numpy.random, "seed", before=lambda given: (Observer.seeding, "numpy", next(iter(given), None)))
+        follow(random, "seed", before=lambda given: (Observer.seeding, "python", next(iter(given), None)))
 
     def _follow(self, owner: Any, name: str, before: Event | None = None, after: Event | None = None) -> None:
         original = getattr(owner, name)
@@ -72,4 +74,4 @@ class SetupHooks:
         engine = self._engine
         if event and engine.mode is not None and engine.threads.state.capture is not SUSPENDED:
             with engine.guarded():
-                engine.tell(lambda observer: event(observer, given))
+                engine.tell(*event(given))
