@@ -16,26 +16,36 @@ USAGES = {
     "open": ("TARGET [options]", "open a model, paused before its root call"),
     "check": ("check TARGET [options]", "run it once, print what is wrong"),
     "profile": ("profile TARGET [options]", "parameters, FLOPs, time and memory by module"),
-    "run": ("run [options] SCRIPT [ARGS...]", "debug an unmodified program (also: run -m MODULE)"),
-    "diff": ("diff TARGET [TARGET] [options]", "find where two runs, or two checkpoints, part"),
+    "run": ("run [options] SCRIPT [ARGS...]", "debug an unmodified script, or -m MODULE"),
+    "diff": ("diff TARGET [TARGET] [options]", "find where two runs or checkpoints part"),
     "demo": ("demo [NAME]", "list the samples, or open one"),
     "ls": ("ls", "list the programs being debugged"),
     "attach": ("attach [ID]", "return to one"),
     "kill": ("kill ID", "end one"),
     "completion": ("completion bash|zsh|fish", "print a script for shell completion"),
 }
+QUESTIONS = """\
+A terminal debugger for PyTorch models.
+
+  Try it                  tdebug demo cnn
+  Step through a model    tdebug model.py
+  It crashes, or is NaN   tdebug check model.py
+  It does not learn       tdebug run --check --steps 200 train.py
+  Watch a training run    tdebug run train.py --epochs 3
+  It is slow, or too big  tdebug profile model.py
+  My port differs         tdebug diff original.py port.py
+  What does it attend to  tdebug hf:distilbert/distilgpt2 -i 'text:The cat sat'
+
+commands, each with its own --help:
+"""
 EXAMPLES = """\
-TARGET is file.py, file.py:Name, 'file.py:Expr(...)', package.module:Name, hf:NAME, a TorchScript or .pt2
-archive, or a saved .tdb recording. @FILE reads options from a file.
+TARGET is file.py, file.py:Name, 'file.py:Expr(...)', package.module:Name,
+hf:NAME, a TorchScript or .pt2 archive, or a saved .tdb recording.
+@FILE reads options from a file.
 
 examples:
-  tdebug demo cnn
-  tdebug model.py
   tdebug unet.py:UNet -a channels=3 -i 2x3x64x64 --weights best.pt
   tdebug model.py --batch -c 'break blocks.*.attn' -c continue -c 'info out'
-  tdebug check model.py
-  tdebug run train.py --epochs 3
-  tdebug run --check --steps 200 train.py
   tdebug diff model.py --against='--dtype bf16'
 """
 
@@ -95,8 +105,7 @@ def _commands_in(name: str) -> list[str]:
 def parser_for(verb: str) -> Parser:
     usage, description = USAGES[verb]
     if verb == "open":
-        description = "\n".join(f"  tdebug {form:<34}{meaning}" for form, meaning in USAGES.values())
-        description = f"A terminal debugger for PyTorch models.\n\n{description}"
+        description = QUESTIONS + "\n".join(f"  {form:<32}{meaning}" for form, meaning in USAGES.values())
     parser = Parser(
         prog="tdebug" if verb == "open" else f"tdebug {verb}",
         usage=f"tdebug {usage}",

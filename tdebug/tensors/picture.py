@@ -70,7 +70,10 @@ def _axes_by_role(shape: tuple[int, ...], roles: Sequence[str]) -> Axes | None:
     if len(drawn) != len(heads + positions + channels):
         return None
     if len(positions) == 2 and len(heads + channels) == 1:
-        return Axes(*heads, *channels, *positions)
+        # With no convolution to say otherwise, a picture's width may have been taken for its channels.
+        first, second, last = (math.log(shape[axis]) for axis in drawn)
+        is_doubtful = channels > positions and abs(second - last) < abs(first - second)
+        return None if is_doubtful else Axes(*heads, *channels, *positions)
     if len(positions) == len(channels) == 1 and (len(heads) == 1 or (not heads and positions < channels)):
         return Axes(heads[0] if heads else None, *positions, *channels)
     return None

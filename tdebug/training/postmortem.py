@@ -44,7 +44,7 @@ def post_mortem(
 
 def _size_up(engine: Engine, failure: Failure, optimizers: Sequence[Optimizer], loss_of: Callable[[Any], Any]) -> None:
     """Only once the program has ended: a cache of its own could be left with a tensor that has no data."""
-    from tdebug.profiling.shortage import size_up  # Torch's FLOP counter is slow to import.
+    from tdebug.profiling.shortage import size_up  # Not at the top, where it would delay every start.
     from tdebug.profiling.step import Step
 
     recording = engine.recording

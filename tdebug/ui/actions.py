@@ -4,7 +4,7 @@ To add a key, add a row here, and a method `action_NAME` to the controller, the 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tdebug.client.commands.table import COMMANDS
@@ -15,6 +15,8 @@ Timing = Literal["now", "in_prompt", "in_order", "at_cursor"]
 ALIASES = {"k": "up", "j": "down", "=": "+", "shift+tab": "tab", "ctrl+q": "q", "ctrl+d": "q"}
 _GLYPHS = {"up": "↑", "down": "↓", "left": "←", "right": "→", "escape": "esc"}
 BACK_AND_FORTH = (-1, 1)
+# The footer's modes, by the kind of stop. The others are "fault", "failed" and "finished".
+MOVING = "in_forward in_backward"
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,12 @@ class Action:
         return "".join(labels) if all(len(label) == 1 for label in labels) else labels[0]
 
 
-def _command(key: str, name: str, **hints: str) -> Action:
+def _command(key: str, name: str, modes: str = "") -> Action:
     """A key that runs a command. Its help is the first sentence of the command's."""
     summary = COMMANDS[name].summary.partition(". ")[0].removesuffix(".")
-    return Action(key, "command", f"{name}: {summary[0].lower()}{summary[1:]}", hints, (name,), timing="in_order")
+    return Action(
+        key, "command", f"{name}: {summary[0].lower()}{summary[1:]}", _in(modes, name), (name,), timing="in_order"
+    )
 
 
 def _in(modes: str, label: str) -> dict[str, str]:
@@ -58,31 +62,45 @@ _STEP_AXIS = Action("+ -", "step_axis", "step along that axis", _in("values map 
 ACTIONS: dict[str, list[Action]] = {
     "General": [
         Action("ctrl+c", "pause", "pause the program, or end an evaluation", {"live": "pause"}, timing="in_prompt"),
-        _command("D", "detach", live="detach"),
+        _command("D", "detach", "live"),
         Action("?", "help", "this help", {"footer": "help"}),
         Action("q", "quit", "quit; asks first in a training run", {"footer": "quit"}),
-        Action("r", "restart", "restart; asks first in a training run", timing="in_order"),
+        Action(
+            "r",
+            "restart",
+            "restart; asks first in a training run",
+            _in("failed finished", "restart"),
+            timing="in_order",
+        ),
         Action("ctrl+z", "suspend", "suspend tdebug, but not the program; fg returns", timing="in_prompt"),
         Action("ctrl+p", "palette", "search the commands and actions", timing="in_prompt"),
     ],
     "Running": [
-        _command("space", "layer", footer="layer"),
-        _command("s", "step", footer="step"),
-        _command("n", "next", footer="next"),
+        _command("space", "layer", MOVING),
+        _command("s", "step", MOVING),
+        _command("n", "next", MOVING),
         _command("i", "stepi"),
         _command("f", "finish"),
-        _command("c", "continue", footer="continue"),
-        _command("B", "backward", footer="backward"),
-        _command("x", "nextline", line="next line", caller="step by line", forward="step by line"),
-        _command("X", "stepline", line="into"),
-        Action("backspace", "command", "back: one hook backwards through the recording", {}, ("back",), "", "in_order"),
+        _command("c", "continue", f"{MOVING} fault"),
+        _command("B", "backward", "in_forward"),
+        replace(_command("x", "nextline"), hints={"line": "next line"} | _in("caller forward", "step by line")),
+        replace(_command("X", "stepline"), hints={"line": "into"}),
+        Action(
+            "backspace",
+            "command",
+            "back: one hook backwards through the recording",
+            _in("fault failed finished", "back"),
+            ("back",),
+            "",
+            "in_order",
+        ),
         Action("p", "command", "back --line: one line backwards", {"line": "back"}, ("back --line",), "", "in_order"),
         Action("I", "command", "back --op: one op backwards", {}, ("back --op",), "", "in_order"),
         Action(
             "K J",
             "command",
             "up, down: look at the call or frame around this one, or inside it",
-            {},
+            _in("fault failed", "up, down"),
             ("up", "down"),
             "",
             "in_order",
@@ -91,7 +109,7 @@ ACTIONS: dict[str, list[Action]] = {
             "b",
             "toggle_breakpoint",
             "toggle a breakpoint on the cursor",
-            {"footer": "break", "source": "break"},
+            _in(f"{MOVING} source", "break"),
             timing="at_cursor",
         ),
         Action("u", "run_to_cursor", "run to the cursor", {"calls": "run to", "source": "run to"}, timing="at_cursor"),
@@ -115,7 +133,15 @@ ACTIONS: dict[str, list[Action]] = {
         Action("/", "prompt", "filter the calls", {"calls": "filter"}, ("filter",)),
         Action(">", "prompt", "type a line to the program", {"output": "type to the program"}, ("input",)),
         Action("1 2 3 4 5 6 7 8", "show_pane", "show a pane; again to give it the arrow keys", {}, tuple(range(8))),
-        Action("$", "command", "profile: parameters, FLOPs, time and memory", {}, (":profile",), "", "in_order"),
+        Action(
+            "$",
+            "command",
+            "profile: parameters, FLOPs, time and memory",
+            _in("in_forward finished", "profile"),
+            (":profile",),
+            "",
+            "in_order",
+        ),
         Action("tab", "switch_focus", "move the arrow keys to the other box", {"footer": "pane", "origin": "focus"}),
         Action("z", "zoom", "zoom to full screen, or back", {"footer": "zoom"}),
         Action(
@@ -231,6 +257,18 @@ ACTIONS: dict[str, list[Action]] = {
         Action("pageup pagedown", "scroll", "scroll", {"console": "scroll"}, BACK_AND_FORTH),
         Action("escape", "cancel", "leave", {"console": "leave", "filter": "clear", "input": "leave"}),
     ],
+}
+# The top of the help: what people come to do, and the keys or commands for it.
+TASKS = {
+    "Fix an exception": "c runs to it, and 5 explains it. K goes to the caller, and p a line back.",
+    "See shapes": "space runs a layer, and x a line. 0 shows the source with each line's tensors.",
+    "Find a NaN": "c stops at it, and 5 names the op. In pane 1, o shows where a tensor came from.",
+    "It does not learn": "Under tdebug run, c trains. 7 plots it, and 5 lists the loop's faults.",
+    "Undo a loss spike": ":catch loss-spike on, then c. S drops the update. In pane 7, enter rewinds.",
+    "Read attention": ":until and the module's name, then :map attention. In pane 2, w zooms to a head.",
+    "See a prediction": "c, then :topk. :saliency shows what drove it, and :whatif tries an edit.",
+    "Find a slow layer": "$ profiles. There, a ranks the layers, and m shows the memory.",
+    "It hangs": "ctrl+c pauses it, and :stacks shows every thread and rank.",
 }
 GLOBAL = ("General", "Running", "Going back", "The screen")  # The groups that the controller handles.
 

@@ -11,7 +11,7 @@ from tdebug.render.text import definition
 from tdebug.ui import actions
 from tdebug.ui.widgets import Content, Panel
 
-MEANING_COLUMN = 19
+MEANING_COLUMN, TASK_COLUMN = 19, 21
 
 
 class KeyDialog(ModalScreen[None]):
@@ -40,7 +40,9 @@ class HelpDialog(KeyDialog):
             self.dismiss()
 
     def _scroll(self, step: int) -> None:
-        (width, height), lines = self._panel.room, []
+        (width, height), lines = self._panel.room, [Text("What to press", "bold underline")]
+        for task, steps in actions.TASKS.items():
+            lines += definition(Text.assemble(("  " + task, "bold")), steps, TASK_COLUMN, width)
         for group in actions.ACTIONS:
             lines.append(Text(group, "bold underline"))
             for keys, meaning in actions.help_rows(group):

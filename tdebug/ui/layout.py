@@ -49,4 +49,5 @@ class ScreenLayout:
         by_line = actions.hints("line") if self._workspace.source_is_large and mode != "live" else []
         general = actions.hints("footer")
         # Help and quit come first in any case.
-        return actions.hints(mode) + general[:2] + by_line + general[2:]
+        own = [] if mode == "live" else actions.hints(self._workspace.kind_of_stop)
+        return actions.hints(mode) + general[:2] + by_line + own[:6] + general[2:] + own[6:]

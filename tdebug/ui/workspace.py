@@ -84,6 +84,16 @@ class Workspace:
         return bool(stop and stop.past)
 
     @property
+    def kind_of_stop(self) -> str:
+        """Chooses the footer's hints."""
+        status = self._debuggee.status
+        if (stop := status.stop) is None or status.state == "running":
+            return "in_forward"
+        if stop.reason == "fault":
+            return "failed" if stop.finding and stop.finding.kind == "exception" else "fault"
+        return "finished" if stop.phase == "done" else f"in_{stop.phase}"
+
+    @property
     def focused(self) -> Pane[Any]:
         if self.detail_focused or self.fills_screen:
             return self.detail

@@ -33,3 +33,9 @@ def test_a_faint_channel_is_drawn_like_a_strong_one_and_no_spike_or_nan_is_avera
     tiles = ["".join(line[n * width : (n + 1) * width] for line in lines[1 : 1 + shown.size[1] // 2]) for n in range(4)]
     assert tiles[0] == tiles[1] and "#" in tiles[1]
     assert ["!" in tile for tile in tiles] == [False, False, True, False] and "N" in tiles[3]
+
+
+@pytest.mark.parametrize(("shape", "tiles"), [((1, 64, 8, 8), 1), ((1, 64, 30, 40), 1), ((1, 14, 14, 96), 3)])
+def test_channels_are_last_only_where_the_sizes_agree(shape, tiles):
+    roles = "batch", "position", "position", "channel"
+    assert picture(torch.randn(shape), "", ReadPicture(0, 64, 26), roles).axes.tile == tiles

@@ -7,8 +7,6 @@ from tdebug.agent.run import Run
 from tdebug.diagnosis.experiments.rerun import holds_object
 from tdebug.engine.capture.snapshot import Snapshot
 from tdebug.engine.replay.rerun import Rerun, unwrapped
-from tdebug.profiling.measure import measure
-from tdebug.profiling.step import Step
 from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.profile import Profile
@@ -48,6 +46,9 @@ def read_profile(request: requests.ReadProfile, context: Context) -> Profile:
 
 
 def _measure(run: Run, snapshot: Snapshot) -> None:
+    from tdebug.profiling.measure import measure  # Not at the top, where it would delay every start.
+    from tdebug.profiling.step import Step
+
     root, opened, is_own = snapshot.call, run.opened, run.launch.profile
     assert snapshot.module is not None
     module = unwrapped(snapshot.module)
