@@ -66,6 +66,6 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     with Terminal("demo", "lstm", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")) as terminal:
-        terminal.see("paused before").press(" ").see("self.smooth(wave)")
+        terminal.see("paused before").press(" ").see("after smooth", ".smooth(wave)")
         terminal.command("'site' in __import__('tdebug').__file__ and 6 * 707", "4242")
         assert terminal.press("q").ends() == 0

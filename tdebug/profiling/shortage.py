@@ -20,38 +20,50 @@ MARGIN = 0.9  # Of the room for activations. The rest is for fragments and the k
 
 
 def size_up(
-    step: Step, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer], failure: Failure, path: str | None
+    step: Step,
+    module: nn.Module,
+    optimizers: Iterable[torch.optim.Optimizer],
+    failure: Failure,
+    path: str | None,
+    earlier: int,
 ) -> Shortage:
-    """`path` is that of the module in which it failed, if it failed in one. Raises Refusal."""
+    """`path` is that of the module in which it failed, if any. The op is known to have run there `earlier` times."""
     census, (held, coming) = take_census(step, may_write=True), memory.optimizer_bytes(optimizers, module)
     found = Shortage(peak=memory.peak_of(census, held + coming))
     found.checkpoint, found.checkpoint_bytes = _block_to_checkpoint(census, module)
     shapes = [value.layout.shape for value in step.rerun.call.inputs() if value.layout.shape]
     found.batch = shapes[0][0] if shapes else None
-    if (moment := _moment_of(census, failure, path)) is not None:
-        found.use = memory.use_at(census, moment, held, made=False)
-        free = min(
-            devices.free_memory(census.device) or devices.largest_block(census.device, failure.asked or 0),
-            census.allocations[moment].bytes,
-        )
-        room = found.use.total + free - census.weights - held - coming
+    if moments := _like_the_failure(census, failure, path):
+        moment = moments[min(earlier, len(moments) - 1)]  # If it is too early, the room only seems smaller.
+        use = memory.use_at(census, moment, held, made=False)
+        found.use = use if len(moments) == 1 else None
+        free = devices.free_memory(census.device) or devices.largest_block(census.device, failure.asked or 0)
+        room = use.total + min(free, census.allocations[moment].bytes) - census.weights - held - coming
         found.fitting_batch = _fitting_batch(census, found.batch, room) if found.batch else None
+        if found.fitting_batch == 0 and len(moments) > 1 and not _has_only_fixed_sizes(census, moments):
+            found.fitting_batch = None  # There may be more room than it seems.
     return found
 
 
-def _moment_of(census: Census, failure: Failure, path: str | None) -> int | None:
-    """The allocation that failed. Of several that are alike it is the first, which makes the room seem smaller."""
-    in_module = [
-        (number, each)
+def _has_only_fixed_sizes(census: Census, moments: list[int]) -> bool:
+    """Whether the batch has next to no part in the memory up to these allocations."""
+    growing = memory.in_use(census, lambda each: each.of_batch)
+    return 10 * growing[moments[-1]] < memory.in_use(census)[moments[-1]]
+
+
+def _like_the_failure(census: Census, failure: Failure, path: str | None) -> list[int]:
+    """The allocations that may be the one that failed."""
+    in_module = {
+        number: each
         for number, each in enumerate(census.allocations)
         if each.backward == bool(failure.node) and (path in each.stack if path is not None else not each.stack)
-    ]
-    on_line = [pair for pair in in_module if (pair[1].file, pair[1].line) == (failure.file, failure.line)]
+    }
+    on_line = {n: each for n, each in in_module.items() if (each.file, each.line) == (failure.file, failure.line)}
     candidates, asked = on_line or in_module, failure.asked or 0
-    # CUDA's message rounds the size up to its blocks of 2 or 20 MiB.
-    alike = [number for number, each in candidates if 0.98 * each.bytes <= asked <= 1.02 * each.bytes + (2 << 20)]
-    best = max(alike, key=lambda number: census.allocations[number].bytes, default=None)
-    return best if best is not None else candidates[0][0] if candidates else None
+    # CUDA's message may round the size up to its blocks of 2 MiB.
+    sizes = [each.bytes for each in candidates.values() if 0.98 * each.bytes <= asked <= 1.02 * each.bytes + (2 << 20)]
+    size = max(sizes, default=None)
+    return [number for number, each in candidates.items() if size in (each.bytes, None)]
 
 
 def _fitting_batch(census: Census, batch: int, room: int) -> int | None:

@@ -83,7 +83,7 @@ class Profile(Struct, kw_only=True):
 class Shortage(Struct, kw_only=True):
     """What a step that ran out of memory needs, from a run of it with no data."""
 
-    use: MemoryUse | None = None  # When it failed. None if that place was not found.
+    use: MemoryUse | None = None  # When it failed. None if that moment is not certain.
     peak: MemoryUse
     batch: int | None = None
     fitting_batch: int | None = None  # 0 if no batch is small enough.

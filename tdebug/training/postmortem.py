@@ -14,7 +14,7 @@ from tdebug.engine.engine import Engine
 from tdebug.engine.failure import Steps, describe_failure, locate_failure, note_failure, refine_failure
 from tdebug.engine.replay.rerun import Rerun, repeat, unwrapped
 from tdebug.protocol.options import Refusal
-from tdebug.recording.log import Failure
+from tdebug.recording.log import Failure, Recording
 from tdebug.tensors.internals import Quiet
 from tdebug.training.reducer import unreduced_parameters
 
@@ -59,7 +59,15 @@ def _size_up(engine: Engine, failure: Failure, optimizers: Sequence[Optimizer], 
         names = {id(snapshot.tree.info(part)): path for path, part in module.named_modules()}
         path = names.get(id(call.module), "") if call and own else None
         step = Step(Rerun(engine, snapshot), loss_of, hollow=True)
-        failure.shortage = size_up(step, module, optimizers, failure, path)
+        failure.shortage = size_up(step, module, optimizers, failure, path, _earlier_runs(recording, failure))
+
+
+def _earlier_runs(recording: Recording, failure: Failure) -> int:
+    """Of the op that failed in forward, on its line and in its root call. 0 if those were not recorded."""
+    if (op := recording.get(failure.call)) is None or op.kind != "op" or failure.node:
+        return 0
+    before = filter(None, map(recording.get, range(list(recording.stack(op))[-1].id, op.id)))
+    return sum((each.name, each.path, each.line) == (op.name, op.path, op.line) for each in before)
 
 
 def examine(engine: Engine, failure: Failure, steps: Steps) -> StopPoint:

@@ -93,4 +93,4 @@ def test_the_lines_that_filled_the_device(sim, training, hint):
 
     model, x = net(forward, fc=nn.Linear(6, 256)).train(training).to("sim"), batch(1024).to("sim")
     sim.cap.value = sim.used.value + (6 << 20)
-    named(check(model, x), "exception", "tanh ran out of memory", "MiB from tanh", hint)
+    named(check(model, x), "exception", "tanh ran out of memory", "MiB from tanh", hint, "batch of about 2")

@@ -17,6 +17,7 @@ def training_loop():
 def test_every_action_has_its_method_and_an_argument_for_each_key(screen):
     controller, workspace = screen.app.controller, screen.workspace
     panes = [workspace.calls, workspace.source, *workspace.tabs, workspace.diff, workspace.training]
+    panes.append(workspace.profile)
     owners = {pane.name: [pane] for pane in panes} | {"Moving": panes, "Console": [controller.console]}
     for group, listed in actions.ACTIONS.items():
         for action in listed:
@@ -91,3 +92,10 @@ def test_q_and_r_ask_nothing_about_a_model(screen, monkeypatch):
     monkeypatch.setattr(screen.app.controller, "run_command", lambda line, **_: given.append(line))
     assert screen.press("r") and given == ["restart"]
     assert screen.leave_with("q") == "quit"
+
+
+def test_the_profile_key_opens_the_pane_and_the_calls_show_its_figures(screen):
+    screen.press("$")
+    assert "with its children" in screen.box("detail") and "forward" in screen.box("calls")
+    assert "peak" in screen.press("m").box("detail")
+    assert "forward" not in screen.press("escape").box("calls")

@@ -62,6 +62,8 @@ def _remedy(recording: Recording, failure: Failure, call: Call) -> str:
     if shortage and shortage.checkpoint:
         freed = byte_size(shortage.checkpoint_bytes)
         advice.append(f"With torch.utils.checkpoint on {shortage.checkpoint}, about {freed} less would be kept.")
+    elif trains and shortage and 2 * shortage.peak.activations > shortage.peak.total:
+        advice.append("torch.utils.checkpoint around the lines that hold the most would keep less.")
     return " ".join(advice) or (_TRAINING if trains else _EVALUATING)
 
 
