@@ -65,6 +65,21 @@ def recorded(train, make, move):
     return found, stops
 
 
+def advance_node_count(device):
+    """Each thread numbers its own nodes, and backward goes by those numbers. A device's thread keeps its count from
+    run to run, so it is put well ahead of a new thread's, or the two runs' nodes would interleave differently."""
+
+    def make_nodes(gradient):
+        with torch.enable_grad():
+            leaf = torch.ones(1, requires_grad=True)
+            for _ in range(2000):
+                leaf.view(1)
+
+    result = torch.ones(1).to(device).requires_grad_() * 2
+    result.register_hook(make_nodes)
+    result.backward()
+
+
 def assert_same_either_way(train, make):
     (free, _), (stepped, stops) = (recorded(train, make, move) for move in ("continue", "step"))
     assert stops > 2 and any(node["flows"] for node in free["nodes"].values())
@@ -78,4 +93,5 @@ def assert_same_either_way(train, make):
 def test_the_recording_is_the_same(train, name, device):
     model, x = build(name, device)
     model(x)  # Torch makes some tensors just once.
+    advance_node_count(device)
     assert_same_either_way(train, lambda: build(name, device))

@@ -128,7 +128,7 @@ def test_a_signal_ends_the_screen_but_not_the_program(number):
 def test_nothing_but_ascii(flags, environment):
     with Terminal("demo", "gpt", *flags, "-c", "c", "-c", "c", size=(80, 24), **environment) as terminal:
         terminal.see("backward is done", "stride")
-        for key, text in (("2", "across"), ("3", "LogSoftmax"), ("4", "log scale"), ("?", "Running"), ("q", "Calls")):
+        for key, text in (("2", "across"), ("3", "LogSoftmax"), ("4", "log scale"), ("?", "General"), ("q", "Calls")):
             terminal.press(key).see(text)
         terminal.press("ctrl+p").see("Search for")
         assert terminal.received.isascii()
