@@ -68,7 +68,8 @@ def _like_the_failure(census: Census, failure: Failure, path: str | None) -> lis
 
 def _fitting_batch(census: Census, batch: int, room: int) -> int | None:
     """What depends on the inputs is taken to grow in step with them. None if this batch should have fitted."""
-    growing, fixed = (memory.in_use(census, lambda each, side=side: each.of_batch is side) for side in (True, False))  # type: ignore[misc]
+    growing = memory.in_use(census, lambda each: each.of_batch)
+    fixed = memory.in_use(census, lambda each: not each.of_batch)
     share = min((room - other) / max(1, grows + census.inputs) for grows, other in zip(growing, fixed))
     return None if share >= 1 else max(int(share * batch >= 1), int(share * batch * MARGIN))
 
