@@ -1,45 +1,64 @@
-"""`tdebug profile`'s time for the root, as a multiple of a plain timed run just before it and just after."""
+"""The root's time in `profile`, as a multiple of a plain timed run: profile_times.py [WORKLOAD...].
+
+tdebug and two plain processes stay alive and take turns. The second plain process is the control.
+"""
 
 import json
+import subprocess
 import sys
 import time
-from statistics import median
+from statistics import median, quantiles
 
 import torch
 
-from benchmarks.growth import output
 from benchmarks.workloads import WORKLOADS
 from tests.support import TDEBUG
 
-ROUNDS = 5
+ROUNDS = 10
 INPUTS = {"resnet": "8x3x224x224", "gpt2": "1x128:i64", "tiny": "8x64"}
+PHASES = ("forward_s", "backward_s")
 
 
-def plain(name):
-    (model, x), found = WORKLOADS[name](), []
-    for _ in range(30 if name == "tiny" else 8):
-        model.zero_grad()
-        start = time.perf_counter()
-        result = model(x)
-        middle, result = time.perf_counter(), getattr(result, "logits", result)
-        seed = torch.randn_like(result)
-        again = time.perf_counter()
-        result.backward(seed)
-        found.append((middle - start, time.perf_counter() - again))
-    return [median(each) for each in zip(*found[1:])]
+def time_plainly(name):
+    """Answers each line of stdin as tdebug answers `profile`."""
+    model, x = WORKLOADS[name]()
+    for _ in sys.stdin:
+        found = []
+        for _ in range(20 if name == "tiny" else 3):
+            model.zero_grad()
+            start = time.perf_counter()
+            result = model(x)
+            middle, result = time.perf_counter(), getattr(result, "logits", result)
+            seed = torch.randn_like(result)
+            again = time.perf_counter()
+            result.backward(seed)
+            found.append((middle - start, time.perf_counter() - again))
+        print(json.dumps({"modules": [dict(zip(PHASES, map(median, zip(*found))))]}), flush=True)
 
 
-def main():
-    for name, shape in INPUTS.items():
-        timed, ours = [json.loads(output(sys.executable, "-m", __spec__.name, name))], []
-        for _ in range(ROUNDS):
-            said = output(*TDEBUG, "profile", f"benchmarks/workloads.py:{name}()[0]", "-i", shape, "--json")
-            ours.append(json.loads(said)["modules"][0])
-            timed.append(json.loads(output(sys.executable, "-m", __spec__.name, name)))
-        for side, phase in enumerate(("forward_s", "backward_s")):
-            ratios = sorted(2 * root[phase] / (a[side] + b[side]) for root, a, b in zip(ours, timed, timed[1:]))
-            print(f"{name} {phase}: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True)
+def turn(process):
+    print("profile", file=process.stdin, flush=True)
+    return next(reply for reply in map(json.loads, process.stdout) if "modules" in reply)["modules"][0]
+
+
+def compare(name):
+    opened = [*TDEBUG, f"benchmarks/workloads.py:{name}()[0]", "-i", INPUTS[name], "--batch", "--json"]
+    plainly = [sys.executable, "-m", __spec__.name, "--plain", name]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen(words, **pipes) for words in (plainly, opened, plainly)]
+    rounds = [list(map(turn, processes)) for _ in range(1 + ROUNDS)][1:]
+    for process in processes:
+        process.communicate()
+    for phase in PHASES:
+        ours = [2 * tdebug[phase] / (plain[phase] + control[phase]) for plain, tdebug, control in rounds]
+        noise = [control[phase] / plain[phase] for plain, _, control in rounds]
+        figures = ("{1:.2f} ({0:.2f} to {2:.2f})".format(*quantiles(each)) for each in (ours, noise))
+        print(f"{name} {phase}:", ", the control ".join(figures), flush=True)
 
 
 if __name__ == "__main__":
-    print(plain(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:2] == ["--plain"]:
+        time_plainly(sys.argv[2])
+    else:
+        for workload in sys.argv[1:] or INPUTS:
+            compare(workload)

@@ -23,6 +23,7 @@ from tdebug.engine.state import RECORD, SUSPENDED, ActiveCall, LoopPhase, Thread
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Event, Recording
 from tdebug.tensors import devices, internals
+from tdebug.tensors.generators import RngState
 
 WATCHED_CALL_LIMIT = 4096
 WATCHED_STEP_LIMIT = 4
@@ -455,7 +456,7 @@ class Engine:
         state = ThreadState(RECORD if recorded else SUSPENDED, visitor)
         extra_run = ExtraRun(threading.get_ident(), visitor, recorded)
         with internals.Quiet(), internals.default_autograd(), internals.uncompiled():
-            rng = devices.RngState()
+            rng = RngState()
             try:
                 lines = self.lines.replaying() if recorded else nullcontext()
                 with self._swapped(state, TrainingLoop(self.loop.step), extra_run), lines:

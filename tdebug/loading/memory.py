@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from tdebug.protocol.options import Refusal
 from tdebug.tensors import devices, internals
+from tdebug.tensors.generators import RngState
 
 SMALL_MODEL = 2**28  # bytes
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
@@ -34,7 +35,7 @@ def bytes_of(model: nn.Module) -> int:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run the user's code an extra time, leaving no trace in the random generators or the output."""
-    generators = devices.RngState()
+    generators = RngState()
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             yield

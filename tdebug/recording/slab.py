@@ -1,8 +1,6 @@
 """Small CPU tensors, copied as bytes into one buffer. A clone of each would cost more than the op that made it."""
 
-import ctypes
 import mmap
-import sys
 from typing import Any
 
 import numpy
@@ -15,8 +13,6 @@ from tdebug.protocol.tensors import Layout
 ALIGNMENT = 16
 MAPPED_BYTES = 1 << 20  # From here up, all the pages are asked for at once, which is cheaper than a fault for each.
 _FLAGS = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-# The process's memory, by address. Copying a slice of it takes a third of the time of `ctypes.memmove`.
-HOST = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 class Packed(Struct, gc=False):
@@ -41,8 +37,8 @@ class Packed(Struct, gc=False):
 class Slab:
     """A buffer, and the values whose copies are in it."""
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, position: int = 0) -> None:
         size = nbytes + ALIGNMENT
         self.memory = memoryview(mmap.mmap(-1, size, _FLAGS) if nbytes >= MAPPED_BYTES else bytearray(size))
-        self.nbytes, self.used = nbytes, 0
+        self.nbytes, self.used, self.position = nbytes, 0, position
         self.values: list[Any] = []

@@ -1,5 +1,6 @@
 """Copies of tensors, kept within a budget."""
 
+import math
 import mmap
 from collections import deque
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import Layout
-from tdebug.recording.slab import ALIGNMENT, HOST, Packed, Slab
+from tdebug.recording.slab import ALIGNMENT, Packed, Slab
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
+from tdebug.tensors.layout import HOST
 
 OVERHEAD = 256  # What a tensor costs beyond its elements.
 DEVICE_OVERHEAD = 512  # CUDA's smallest allocation.
@@ -21,6 +23,7 @@ MAPPED_BYTES = 1 << 22
 LARGE_BYTES = 1 << 24
 SLAB_BYTES = 1 << 20
 
+_evicted_unread = gone("evicted to stay within --memory, after its step; its extremes remain")
 only_extremes = gone("only its extremes were kept (see --record)")
 
 
@@ -41,12 +44,17 @@ class Store:
         self.budget = self._most = budget
         self._largest = 0
         self.used = self._ever = self.on_devices = 0
+        self._step_start = 0  # The position at which this step's copies begin.
         self._slab_bytes = min(SLAB_BYTES, budget // 16)
         self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
         self._slab = Slab(0)  # The one that is being filled.
         self._blocks: deque[Block | Slab] = deque()
         self._device_blocks: deque[Block] = deque()
         self._alike: dict[object, deque[Block]] = {}
+
+    def next_step(self) -> None:
+        """What was kept before now is seldom read, so when it is evicted, only its extremes are taken."""
+        self._step_start = self._slab.position = self._ever  # That slab will have some of this step's too.
 
     def pack(self, value: Value, address: int, nbytes: int) -> Packed:
         """Copy a small, dense CPU tensor."""
@@ -71,7 +79,7 @@ class Store:
     def _add_slab(self, nbytes: int) -> Slab:
         size = min(self._slab_bytes, max(4 * nbytes, self._ever))  # A watched step keeps little, so start small.
         self._make_room(size)
-        self._slab = Slab(size)
+        self._slab = Slab(size, self._ever)
         self._blocks.append(self._slab)
         self.used += size
         self._ever += size
@@ -147,9 +155,9 @@ class Store:
             if not tensor.is_cpu:
                 value.start_extremes()
                 value.source = only_extremes
-            elif value.stats is None and whole.stats is not None and _rearranges(value.layout, whole.layout):
-                value.stats, value.source = whole.stats, evicted
-            else:
+            elif value.stats is None and value is not whole and _rearranges(value.layout, whole.layout):
+                value.stats, value.extremes, value.source = whole.stats, whole.extremes, whole.source
+            elif block.position >= self._step_start or not _take_extremes(value):
                 _summarize(value)
             value.copy = value.transfer = None
         block.tensor = block.whole = block.views = None
@@ -158,12 +166,19 @@ class Store:
     def _evict_slab(self, slab: Slab) -> int:
         unread = [value for value in slab.values if value.stats is None and value.layout.dtype == "float32"]
         runs = [(value.copy.start // 4, value.layout.numel) for value in unread if isinstance(value.copy, Packed)]
-        for value, stats in zip(unread, statistics.summarize_runs(slab.memory, runs)):
-            value.stats = stats
+        if slab.position < self._step_start:
+            for value, ends in zip(unread, statistics.extremes_of_runs(slab.memory, runs)):
+                if math.isfinite(ends[1] - ends[0]):
+                    value.copy, value.extremes, value.source = None, ends, _evicted_unread
+        else:
+            for value, stats in zip(unread, statistics.summarize_runs(slab.memory, runs)):
+                value.stats = stats
         for value in slab.values:
-            if value.stats is None:
+            if value.copy is not None and value.stats is None:
                 _summarize(value)
-            value.copy, value.source = None, evicted
+            elif value.copy is not None:
+                value.source = evicted
+            value.copy = None
         if slab is self._slab:
             self._slab = Slab(0)
         return slab.nbytes
@@ -174,6 +189,14 @@ def _mapped_like(tensor: Tensor) -> Tensor:
     storage = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
     stride = torch.empty_like(tensor, device="meta").stride()
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, stride)
+
+
+def _take_extremes(value: Value) -> bool:
+    """False if they will not do: it has no floats, or it has a NaN or Inf, which should be counted."""
+    if value.stats is not None or not (ends := value.range()) or not all(map(math.isfinite, ends)):
+        return False
+    value.source = _evicted_unread
+    return True
 
 
 def _summarize(value: Value) -> None:

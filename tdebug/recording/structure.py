@@ -6,6 +6,7 @@ data or draw random numbers, and so change the run.
 
 import dataclasses
 import inspect
+import operator
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -129,7 +130,13 @@ def values_in(item: Any) -> list[Value]:
         item = item.values()
     elif not isinstance(item, tuple | list):
         return []
-    return [value for part in item for value in values_in(part)]
+    found = []
+    for part in item:
+        if type(part) is Value:
+            found.append(part)
+        elif type(part) not in SIMPLE:
+            found += values_in(part)
+    return found
 
 
 def tensors_in(item: Any) -> list[Tensor]:
@@ -147,6 +154,11 @@ def rebuild(item: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         return item
     if issubclass(kind, Tensor | Value):
         return change(item)
+    if kind is tuple and len(item) <= LENGTH_LIMIT and depth < DEPTH_LIMIT:  # As in `freeze`.
+        new = tuple([rebuild(part, change, depth + 1) for part in item])
+        return item if all(map(operator.is_, new, item)) else new
+    if kind is dict and not item:
+        return item
     parts = parts_of(item)[1] if depth < DEPTH_LIMIT else {}
     rebuilt = {key: rebuild(part, change, depth + 1) for key, part in parts.items()}
     changed = {key: new for key, new in rebuilt.items() if new is not parts[key]}

@@ -109,7 +109,7 @@ class Value(Struct, gc=False, eq=False):
 
     def range(self) -> list[float]:
         """The least and greatest element, which are NaN if any is. Empty if they are unknown."""
-        if (ends := list(self.start_extremes())) and all(type(end) is float for end in ends):
+        if (ends := list(self.start_extremes())) and type(ends[0]) is float:
             return ends
         try:
             ends = devices.read_numbers(ends)

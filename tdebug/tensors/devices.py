@@ -4,18 +4,15 @@ A backend is reached through its module, such as `torch.cuda` or `torch.mps`. No
 """
 
 import itertools
-import random
 import re
 import resource
 import time
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy
 import psutil
 import torch
 from torch import Tensor
@@ -34,21 +31,22 @@ _failures: dict[torch.device, str] = {}
 _blocked: set[torch.device] = set()
 
 
-def _backend_names() -> tuple[str, ...]:
-    return *_BUILT_IN, internals.custom_backend_name()
-
-
 @cache
-def _mps_is_available() -> bool:
-    return torch.backends.mps.is_available()
+def _backend_names(custom: str) -> tuple[str, ...]:
+    """Those that this build of torch can use, and those that a package may add."""
+    built = {
+        "cuda": torch.backends.cuda.is_built(),
+        "xpu": getattr(torch.version, "xpu", True),
+        "mps": torch.backends.mps.is_available(),
+    }
+    return *(name for name in _BUILT_IN if built.get(name, True)), custom
 
 
 def _active_backends() -> list[tuple[str, Any]]:
-    active = []
-    for name in _backend_names():
-        backend = vars(torch).get(name)
-        if _mps_is_available() if name == "mps" else backend and getattr(backend, "is_initialized", bool)():
-            active.append((name, backend))
+    active, modules = [], vars(torch)
+    for name in _backend_names(internals.custom_backend_name()):
+        if name in modules and (name == "mps" or getattr(modules[name], "is_initialized", bool)()):
+            active.append((name, modules[name]))
     return active
 
 
@@ -161,83 +159,8 @@ def free_host_memory() -> int:
     return max(free, 0)
 
 
-class RngState:
-    """The state of every global random generator: Python's, NumPy's, and torch's on each device."""
-
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy: Any = numpy.random.get_state(legacy=False)
-        self._torch = _torch_rng_states()
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        numpy.random.set_state(self._numpy)
-        for device, now in _torch_rng_states().items():
-            state = self._torch.get(device, now)
-            # Setting a CUDA generator reseeds cuDNN's dropout, even if the state is the same.
-            if state.equal(now):
-                continue
-            if device == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, torch.device(device))
-
-    def digests(self) -> dict[str, int]:
-        """By "python", "numpy" or the name of a device. They can be compared only within one process."""
-        digests = {device: torch_digest(state) for device, state in self._torch.items()}
-        return digests | {"python": python_digest(self._python), "numpy": numpy_digest(self._numpy)}
-
-    def checksums(self) -> dict[str, int]:
-        """Of "torch" on the CPU, of every "device" together, of "numpy" and of "python"."""
-        states = [state.numpy().tobytes() for state in self._torch.values()]
-        inner = self._numpy["state"].values()
-        parts = (each.tobytes() if isinstance(each, numpy.ndarray) else str(each).encode() for each in inner)
-        return {
-            "torch": zlib.crc32(states[0]),
-            "device": zlib.crc32(b"".join(states[1:])),
-            "numpy": zlib.crc32(b"".join(parts)),
-            "python": hash(self._python[1]) & 0xFFFFFFFF,
-        }
-
-    def as_tensors(self) -> dict[str, Tensor]:
-        """In a form that a file can carry to another process."""
-        tensors = {f"random/{device}": state for device, state in self._torch.items()}
-        tensors["random/python"] = torch.tensor(self._python[1], device="cpu")
-        if self._numpy["bit_generator"] == "MT19937":
-            state = self._numpy["state"]
-            tensors["random/numpy"] = torch.tensor([*state["key"].tolist(), state["pos"]], device="cpu")
-        return tensors
-
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "RngState | None":
-        """None if this build of torch cannot take them. A generator that they lack keeps its present state."""
-        result = cls()
-        for device, now in result._torch.items():
-            state = tensors.get(f"random/{device}", tensors.get(f"random/{torch.device(device).type}"))
-            if state is not None and state.shape == now.shape:
-                result._torch[device] = state
-            elif device == "cpu":
-                return None
-        result._python = random.Random.VERSION, tuple(tensors["random/python"].tolist()), None
-        if "random/numpy" in tensors and result._numpy["bit_generator"] == "MT19937":
-            *key, position = tensors["random/numpy"].tolist()
-            result._numpy = "MT19937", numpy.array(key, dtype=numpy.uint32), position, 0, 0.0
-        return result
-
-
-def torch_digest(state: Tensor) -> int:
-    return hash(state.numpy().tobytes())
-
-
-def python_digest(state: tuple[Any, ...]) -> int:
-    return hash(state[1])
-
-
-def numpy_digest(state: Mapping[str, Any]) -> int:
-    return hash(tuple(part.tobytes() if isinstance(part, numpy.ndarray) else part for part in state["state"].values()))
-
-
-def _torch_rng_states() -> dict[str, Tensor]:
+def rng_states() -> dict[str, Tensor]:
+    """Of torch's generators, by the name of their device."""
     states = {"cpu": torch.get_rng_state()}
     for name, backend in _active_backends():
         if hasattr(backend, "get_rng_state") and not (_failures or is_capturing()):
@@ -245,14 +168,21 @@ def _torch_rng_states() -> dict[str, Tensor]:
     return states
 
 
+def set_rng_state(device: str, state: Tensor) -> None:
+    if device == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, torch.device(device))
+
+
 @cache
-def _autocast_kinds(backends: tuple[str, ...]) -> list[str]:
-    return [kind for kind in ("cpu", *backends) if torch.amp.autocast_mode.is_autocast_available(kind)]
+def _autocast_kinds(custom: str) -> list[str]:
+    return [kind for kind in ("cpu", *_backend_names(custom)) if torch.amp.autocast_mode.is_autocast_available(kind)]
 
 
 def autocast_state() -> dict[str, torch.dtype]:
     """The dtype of each kind of device that this thread has autocast on for."""
-    kinds = _autocast_kinds(_backend_names())
+    kinds = _autocast_kinds(internals.custom_backend_name())
     return {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
 
 
@@ -262,7 +192,7 @@ def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        for kind in _autocast_kinds(_backend_names()):
+        for kind in _autocast_kinds(internals.custom_backend_name()):
             undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
             torch.set_autocast_enabled(kind, kind in state)
             if kind in state:

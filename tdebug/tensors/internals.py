@@ -508,7 +508,7 @@ def output_shape(node: Any) -> tuple[int, ...] | None:
     outputs = node._input_metadata
     if not outputs or outputs[0].is_nested_tensor:
         return None
-    return tuple(size if isinstance(size, int) else -1 for size in outputs[0].shape)
+    return tuple([size if type(size) is int else -1 for size in outputs[0].shape])
 
 
 def hollow(subclass: type[Tensor], shape: list[int], dtype: torch.dtype) -> Tensor:

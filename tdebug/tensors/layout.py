@@ -1,5 +1,7 @@
 """A tensor's layout, and a safe way to its elements, for every kind of tensor."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -15,6 +17,8 @@ from tdebug.tensors import devices, internals
 CHUNK = 1 << 18
 TRANSFER_CHUNK = 1 << 24  # Each transfer from a device waits for it.
 LAYOUT_LIMIT = 4096
+# The process's memory, by address. Copying a slice of it takes a third of the time of `ctypes.memmove`.
+HOST = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 _ORDINARY = (Tensor, nn.Parameter)
 _PLAIN_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
 _layouts: dict[object, tuple[Layout, int]] = {}
@@ -46,20 +50,31 @@ def layout_and_run(tensor: Tensor) -> tuple[Layout | None, int]:
         return None, 0
     if not internals.has_storage(tensor) or tensor.is_nested or internals.is_wrapped(tensor):
         return None, 0
-    key = tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
+    place = tensor.is_cpu or tensor.device  # A device is slow to make and to compare.
+    key = tensor.shape, tensor.dtype, place, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
     if known := _layouts.get(key):
         return known
     if not is_ordinary(tensor):
         return None, 0
     if len(_layouts) > LAYOUT_LIMIT:
         _layouts.clear()
-    shape, dtype, device, stride, offset, requires_grad = key
+    (shape, dtype, _, stride, offset, requires_grad), device = key, tensor.device
     layout = Layout(tuple(shape), _name(dtype), _name(device), stride, int(offset), dtype.itemsize, requires_grad)
     is_run = (
         tensor.is_cpu and dtype in _PLAIN_DTYPES and layout.packed(sorted(range(len(shape)), key=stride.__getitem__))
     )
     known = _layouts[key] = layout, tensor.nbytes if is_run else 0
     return known
+
+
+def small_copy(tensor: Tensor, limit: int) -> bytearray | None:
+    """The bytes of a dense float32 tensor on the host, up to `limit`. None for any that is not so quick to copy."""
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu or not internals.has_storage(tensor) or tensor.is_nested:
+        return None
+    if (size := tensor.nbytes) > limit or internals.is_wrapped(tensor) or not tensor.is_contiguous():
+        return None
+    start = 0 if tensor.storage_offset() else tensor.data_ptr()  # Then it is 0 if the storage has been freed.
+    return bytearray(HOST[start : start + size]) if start else None
 
 
 def layout_of(tensor: Tensor) -> Layout:

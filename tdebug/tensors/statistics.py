@@ -41,8 +41,9 @@ def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
     """The cheapest test for NaN and Inf, which both propagate. It does not wait for a device."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    if tensor.dtype in _REDUCIBLE:  # Unlike `aminmax`, these make no contiguous copy.
-        return tensor.amin(), tensor.amax()
+    if tensor.dtype in _REDUCIBLE:  # `aminmax` reads the tensor only once, but would make it contiguous first.
+        tensor = in_memory_order(tensor)
+        return tensor.aminmax() if tensor.is_cpu and tensor.is_contiguous() else (tensor.amin(), tensor.amax())
     ends = torch.stack([end for part in views(tensor, DEVICE_CHUNK) for end in _widened(part).aminmax()])
     return ends.amin(), ends.amax()
 
@@ -127,20 +128,28 @@ def summarize_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[Stat
     """Many runs of float32 at once, each by its start and length. None for a run that needs more care."""
     if not runs:
         return []
+    narrow, bounds = _with_bounds(memory, runs)
+    with numpy.errstate(all="ignore"):
+        wide = narrow.astype(numpy.float64)
+        totals, squares = (numpy.add.reduceat(values, bounds)[::2].tolist() for values in (wide, wide * wide))
+        zeros = numpy.diff(numpy.flatnonzero(narrow == 0).searchsorted(bounds))[::2].tolist()
+    rows = zip(runs, extremes_of_runs(memory, runs), totals, squares, zeros)
+    return [_of_sums(size, *ends, total, square, zero) for (_, size), ends, total, square, zero in rows]
+
+
+def extremes_of_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[tuple[float, float]]:
+    if not runs:
+        return []
+    narrow, bounds = _with_bounds(memory, runs)
+    with numpy.errstate(all="ignore"):
+        return list(zip(*(end.reduceat(narrow, bounds)[::2].tolist() for end in (numpy.minimum, numpy.maximum))))
+
+
+def _with_bounds(memory: memoryview, runs: list[tuple[int, int]]) -> tuple[Any, Any]:
+    """As `reduceat` takes them. Every other result is then a run's."""
     starts, sizes = numpy.array(runs).T
     bounds = numpy.stack([starts, starts + sizes], axis=1).reshape(-1)
-    with numpy.errstate(all="ignore"):
-        narrow = numpy.frombuffer(memory, numpy.float32, bounds.max() + 1)
-        wide = narrow.astype(numpy.float64)
-        steps: list[Any] = [
-            (numpy.minimum, narrow),
-            (numpy.maximum, narrow),
-            (numpy.add, wide),
-            (numpy.add, wide * wide),
-        ]
-        columns = [function.reduceat(values, bounds)[::2].tolist() for function, values in steps]
-        zeros = numpy.diff(numpy.flatnonzero(narrow == 0).searchsorted(bounds))[::2].tolist()
-    return [_of_sums(*row) for row in zip(sizes.tolist(), *columns, zeros)]
+    return numpy.frombuffer(memory, numpy.float32, bounds.max() + 1), bounds
 
 
 def _of_sums(size: int, low: float, high: float, total: float, squares: float, zeros: int) -> Stats | None:

@@ -1,5 +1,6 @@
 """Puts each step's loss, gradient norm, scale, learning rates and memory on the timeline."""
 
+import time
 from collections.abc import Iterable
 from functools import partial
 from numbers import Real
@@ -14,17 +15,20 @@ from tdebug.protocol.views import Finding
 from tdebug.recording.log import Pass
 from tdebug.recording.values import Value
 from tdebug.tensors import devices
-from tdebug.training.curves import Curve
+from tdebug.training.curves import READING_LIMIT, Curve
 from tdebug.training.readings import Readings, unscaled_loss
 from tdebug.training.timeline import Timeline
 
 GROUP_LIMIT = 64
+MEMORY_SECONDS = 0.02  # Between readings, once the curve is being thinned. One takes a tenth of a small model's step.
+_RATES = (float, Real, Tensor)
 
 
 class RunFigures(Observer):
     def __init__(self, engine: Engine, readings: Readings, timeline: Timeline) -> None:
         self._engine, self._readings, self._timeline = engine, readings, timeline
         self._process = psutil.Process()
+        self._memory_due = 0.0
         self._rates: dict[int, Curve] = {}  # By the id of a group's first parameter, so a new optimizer carries on.
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
@@ -39,6 +43,9 @@ class RunFigures(Observer):
 
     def _add_memory(self, step: int) -> None:
         """Before backward, while the step's activations are all alive."""
+        if step >= READING_LIMIT and time.monotonic() < self._memory_due:
+            return
+        self._memory_due = time.monotonic() + MEMORY_SECONDS
         on_host, on_devices = self._process.memory_info().rss, devices.allocated_bytes()
         self._timeline.curve("memory").add(step, on_host)
         if on_devices:
@@ -63,7 +70,7 @@ class RunFigures(Observer):
         step = self._engine.loop.step
         for group in optimizer.param_groups if self._engine.settings.watch else ():
             rate = group.get("lr")
-            if isinstance(rate, Real | Tensor) and group["params"] and (curve := self._rate_curve(group["params"][0])):
+            if isinstance(rate, _RATES) and group["params"] and (curve := self._rate_curve(group["params"][0])):
                 if isinstance(rate, Tensor):
                     self._readings.collect([rate.reshape(()).clone()], partial(_add_first, curve, step))
                 else:

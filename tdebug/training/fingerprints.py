@@ -26,6 +26,7 @@ from tdebug.recording.tdb import schema
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
 from tdebug.tensors.fingerprint import digest, fingerprint
+from tdebug.tensors.generators import RngState
 from tdebug.training.readings import Readings, gradients_of, unscaled_loss
 
 STEP_LIMIT = 1 << 21
@@ -69,7 +70,7 @@ class Fingerprints(Observer):
         pairs = zip(tensors_in((active.args, active.kwargs)), call.inputs())
         given = [tensor for tensor, value in pairs if not _is_computed(self._engine.recording, value)]
         inputs = _joined(_all(partial(list, [tensor])) for tensor in given)
-        random = _generators(snapshot.rng if snapshot else devices.RngState())
+        random = _generators(snapshot.rng if snapshot else RngState())
         self._roots[call.id] = _Root(call, tree, *self._weights[key], inputs, random)
         if len(self._roots) > ROOT_LIMIT:
             del self._roots[next(iter(self._roots))]
@@ -106,7 +107,7 @@ class Fingerprints(Observer):
         row = numpy.zeros((), ROW)
         if roots:
             row["random"] = roots[0].random
-            row["drawn"] = row["random"] != _generators(devices.RngState())
+            row["drawn"] = row["random"] != _generators(RngState())
         loss, _ = unscaled_loss(engine, backward_pass)
         targets = None if loss is None else _targets(engine.recording, loss, [root.call for root in roots])
         self._send(step, row, columns, {"loss": None if loss is None else [loss], "targets": targets})
@@ -172,7 +173,7 @@ def _weights_of(tree: ModuleTree) -> tuple[Scalars, Scalars]:
     return _all(lambda: parameters), _all(lambda: buffers)
 
 
-def _generators(state: devices.RngState) -> list[int]:
+def _generators(state: RngState) -> list[int]:
     checksums = state.checksums()
     return [checksums[name] or 1 for name in GENERATORS]
 

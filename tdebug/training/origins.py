@@ -48,10 +48,11 @@ def _repeat(engine: Engine, snapshot: Snapshot, backward_pass: Pass | None) -> t
 
 def _first_bad_module(snapshot: Snapshot, problem: str) -> Finding:
     call, members = snapshot.call, snapshot.tree.members
-    digests = devices.read_numbers([norm for _, norm, _ in snapshot.digests])
+    outputs = list(snapshot.digests.read())
+    digests = devices.read_numbers([norm for _, norm, _ in outputs])
     # A norm cannot tell a harmful Inf from a mask's, so a NaN comes first.
     is_bad, what = (math.isinf, "an Inf") if digests and not any(map(math.isnan, digests)) else (math.isnan, "a NaN")
-    bad = (key for (key, _, _), digest in zip(snapshot.digests, digests) if is_bad(digest))
+    bad = (key for (key, _, _), digest in zip(outputs, digests) if is_bad(digest))
     info = next((members[key][1] for key in bad if key in members), call.module)
     assert info is not None
     file, line = (info.file, info.line) if info.file and not info.builtin else (call.file, call.line)

@@ -50,14 +50,12 @@ def _size_up(engine: Engine, failure: Failure, optimizers: Sequence[Optimizer], 
     recording = engine.recording
     call = recording.module_call(recording.get(failure.call))
     root = [None, *recording.stack(call)][-1]
-    models = [each for each in engine.snapshots if each.tree.parameters]
-    own = [each for each in engine.snapshots if each.call is root]
-    snapshot = next(reversed(own or models), None)
+    snapshot = engine.snapshots.of_model(root)
     if snapshot is None or snapshot.module is None or holds_object((snapshot.call.args, snapshot.call.kwargs)):
         return
     module = unwrapped(snapshot.module)
     names = {id(snapshot.tree.info(part)): path for path, part in module.named_modules()}
-    path = names.get(id(call.module), "") if call and own else None
+    path = names.get(id(call.module), "") if call and snapshot.call is root else None
     step = Step(Rerun(engine, snapshot), loss_of, hollow=True)
     failure.shortage = size_up(step, module, optimizers, failure, path, _earlier_runs(recording, failure))
 

@@ -32,10 +32,9 @@ class Readings(Observer):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._values: list[Value] = []
+        self._values: list[Value] = []  # Those on a device.
         self._records: list[Callable[[], object]] = []
         self._checks: list[Callable[[], Finding | None]] = []
-        self._on_device = False
         self._last_read = time.monotonic()
         self._in_flight: deque[tuple[devices.PendingNumbers, Callable[[list[float]], None]]] = deque()
         self._norm: tuple[Pass, GradientNorm] | None = None
@@ -64,8 +63,9 @@ class Readings(Observer):
         return self._norm[1]
 
     def _add(self, values: Sequence[Value]) -> None:
-        self._values += values
-        self._on_device |= any(value.layout.device != "cpu" for value in values)
+        for value in values:
+            if value.layout.device != "cpu":  # The host's are read when they are asked for.
+                self._values.append(value)
 
     def root_returned(self, call: Call) -> Iterable[Finding]:
         return self._settle(wait=not call.grad_enabled and self._overdue())
@@ -96,10 +96,11 @@ class Readings(Observer):
     def _settle(self, wait: bool) -> list[Finding]:
         engine = self._engine
         attended = engine.controller.stepping or not engine.settings.script
-        if self._on_device and not attended and not (wait and self._checks):
+        if self._values and not attended and not (wait and self._checks):
             self._read_without_waiting()
             return []
-        self.waited += self._read_values()
+        if self._values or self._records or self._in_flight:
+            self.waited += self._read_values()
         checks, self._checks = self._checks, []
         return [finding for check in checks if (finding := check())]
 
@@ -112,7 +113,7 @@ class Readings(Observer):
     def _read_values(self) -> float:
         """Returns the seconds for which it waited."""
         (values, records), waited = self._take(), 0.0
-        if any(value.layout.device != "cpu" for value in values):
+        if values:
             start = time.perf_counter()
             with suppress(Refusal):  # The device has failed. The program's own next op will say so.
                 _fill(values, devices.read_numbers(_ends(values)))
@@ -136,7 +137,7 @@ class Readings(Observer):
 
     def _take(self) -> tuple[list[Value], list[Callable[[], object]]]:
         taken = list(dict.fromkeys(self._values)), self._records
-        self._values, self._records, self._on_device, self._last_read = [], [], False, time.monotonic()
+        self._values, self._records, self._last_read = [], [], time.monotonic()
         return taken
 
     def _receive_arrived(self) -> None:
@@ -170,11 +171,14 @@ class GradientNorm:
         self.values: list[Value] = []  # One for each device and dtype. None if a device was full.
         with suppress(Refusal), devices.errors_as_refusals():
             self.by_leaf = Norms(gradients)
-            self.values = [Value(layout_of(norm), extremes=(norm,)) for norm in self.by_leaf.totals()]
+            self.values = [
+                Value(layout_of(norm), extremes=(norm.item() if norm.is_cpu else norm,))
+                for norm in self.by_leaf.totals()
+            ]
         self.known = bool(self.values) or not gradients
 
     def figure(self) -> float:
-        return math.hypot(*(number for value in self.values for number in value.range()))
+        return math.hypot(*[number for value in self.values for number in value.range()])
 
 
 def gradients_of(leaves: Iterable[Tensor]) -> list[Tensor]:
@@ -183,7 +187,8 @@ def gradients_of(leaves: Iterable[Tensor]) -> list[Tensor]:
 
 def optimizer_follows(engine: Engine) -> bool:
     """Whether an optimizer is likely to see the gradients before they are applied. In a closure, it has begun."""
-    return engine.settings.script and not engine.loop.in_optimizer and internals.an_optimizer_exists()
+    loop = engine.loop
+    return engine.settings.script and not loop.in_optimizer and (loop.has_optimizer or internals.an_optimizer_exists())
 
 
 def unscaled_loss(engine: Engine, backward_pass: Pass) -> tuple[Value | None, Value | None]:

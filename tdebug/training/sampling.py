@@ -17,8 +17,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from tdebug.engine.capture.digests import Digests
 from tdebug.engine.capture.module_tree import ModuleTree
-from tdebug.engine.capture.snapshot import Digest
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
 from tdebug.protocol.options import Refusal
@@ -66,7 +66,7 @@ class LayerSampler(Observer):
     def __init__(self, engine: Engine, readings: Readings, timeline: Timeline) -> None:
         self._engine, self._readings, self._timeline, self._table = engine, readings, timeline, timeline.layers
         self._models: weakref.WeakKeyDictionary[ModuleTree, _Model] = weakref.WeakKeyDictionary()
-        self._calls: deque[tuple[int, ModuleTree, list[Digest]]] = deque()  # Of the roots that backward may reach.
+        self._calls: deque[tuple[int, ModuleTree, Digests]] = deque()  # Of the roots that backward may reach.
         self._digest_count = 0
         self._step = _Step()
         self._due = self._updates = 0
@@ -191,7 +191,7 @@ class LayerSampler(Observer):
         for call, tree, digests in self._calls:
             if self._is_of_this_step(call):
                 outputs = self._model(tree).outputs
-                for module, norm, size in digests:
+                for module, norm, size in digests.read():
                     if (column := outputs.get(module)) is not None:
                         columns.append(column)
                         sizes.append(size)

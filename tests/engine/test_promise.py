@@ -12,7 +12,7 @@ from torch import nn
 
 import tdebug
 from tdebug.engine.capture.recorder import Recorder
-from tdebug.tensors.devices import RngState
+from tdebug.tensors.generators import RngState
 from tests.engine.scenarios import SCENARIOS, Custom, build
 from tests.models import Net, image, square
 from tests.support import Driver

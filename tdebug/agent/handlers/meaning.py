@@ -22,7 +22,7 @@ VECTOR_LIMIT = 4096
 
 def rerun_of(run: Run, root: Call) -> Rerun:
     """Refuses a call that could not be made again as it was, or not without a mark on the run."""
-    snapshot = next((each for each in run.engine.snapshots if root.id in (each.call.id, each.call.repeat)), None)
+    snapshot = run.engine.snapshots.behind(root)
     if snapshot is None or root.id < run.engine.last_update:
         raise Refusal(f"{root.title} can no longer be called as it was then; rewind goes back to a kept step")
     if reason := why_unsafe(DataflowIndex(run.recording), root):

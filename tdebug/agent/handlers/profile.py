@@ -16,11 +16,8 @@ from tdebug.tensors import internals
 
 def _snapshot_for(run: Run, call: Call | None) -> Snapshot:
     """That of the root around the call, or else of the latest that has parameters."""
-    root = [None, *run.recording.stack(call)][-1]
-    snapshots = [each for each in run.engine.snapshots if each.module is not None]
-    own = [each for each in snapshots if root and root.id in (each.call.id, each.call.repeat)]
-    if chosen := own or [each for each in snapshots if each.tree.parameters]:
-        return chosen[-1]
+    if snapshot := run.engine.snapshots.of_model([None, *run.recording.stack(call)][-1]):
+        return snapshot
     if not run.engine.settings.watch:
         raise Refusal("with --watch off the batch is not kept, so the model cannot be called again")
     if any(tree.collective for tree in run.engine.modules.trees()):

@@ -30,6 +30,7 @@ from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import Diagnosis
 from tdebug.recording.structure import rebuild
 from tdebug.tensors import devices, internals
+from tdebug.tensors.generators import RngState
 
 AnyTarget = TypeVar("AnyTarget", bound=Target)
 
@@ -64,7 +65,7 @@ def _borrowed(loaded: Loaded) -> Iterator[Loaded]:
     """The model, with copies of its inputs. Afterwards its state, its gradients and the RNG are as they were."""
     with ExitStack() as stack:
         guard, model = ModuleStateGuard(), as_module(loaded.model)
-        stack.callback(devices.RngState().restore)
+        stack.callback(RngState().restore)
         stack.callback(guard.restore)
         stack.enter_context(internals.own_saved_tensors())
         stack.enter_context(devices.autocast(devices.autocast_state()))

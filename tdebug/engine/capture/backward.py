@@ -76,7 +76,7 @@ class BackwardTracer:
                     elif type(gradient) is Tensor and gradient.numel() >= _UNCOPIED_ELEMENTS:
                         kept.append(self._keep_large(gradient, node, len(kept)))
                     else:
-                        kept.append(tracker.current(gradient) or tracker.capture(gradient, None))
+                        kept.append(tracker.gradient(gradient, arrived))
                 flow.sent = tuple(kept)
         self.node = None
         if call is not None:
@@ -108,7 +108,7 @@ class BackwardTracer:
         tracker = self.recorder.tracker
         kept = []
         for gradient in gradients:
-            kept.append(None if gradient is None else tracker.current(gradient) or tracker.capture(gradient, None))
+            kept.append(None if gradient is None else tracker.gradient(gradient))
         flow = node.flows[self.backward_pass.id] = Flow(tuple(kept))
         return flow
 

@@ -110,8 +110,9 @@ class ModuleRegistry:
     def tree_of(self, module: nn.Module, frame: FrameType | None) -> ModuleTree:
         """For a module that was called from outside any other."""
         known = self._trees.values() if internals.is_replica(module) else [self._trees.get(id(module))]
-        if tree := next((tree for tree in known if tree and tree.info(module) and tree.root() is not None), None):
-            return tree
+        for tree in known:
+            if tree and tree.info(module) and tree.root() is not None:
+                return tree
         root = module
         while frame is not None:  # A direct `model.forward(x)` fires no hook for `model`, but its frame has it.
             if frame.f_code.co_varnames[:1] == ("self",) and not is_torch_file(frame.f_code.co_filename):

@@ -32,6 +32,7 @@ class Recorder:
         self._listed: set[int] = set()
 
     def next_step(self, step: int) -> None:
+        self.recording.store.next_step()
         self.tracker.forget_parameters()
         self.tracker.forget_freed_tensors()
         self.graph.next_step(step)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tdebug.engine.capture.digests import Digests
 from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.capture.state_guard import GENERATORS, ModuleStateGuard
 from tdebug.protocol.options import Refusal
@@ -17,6 +18,7 @@ from tdebug.recording.store import DEVICE_OVERHEAD
 from tdebug.recording.structure import rebuild, tensors_in
 from tdebug.recording.values import Value
 from tdebug.tensors import devices, internals
+from tdebug.tensors.generators import RngState
 from tdebug.tensors.layout import is_ordinary
 
 SMALL_BUFFER = 1 << 16  # In elements.
@@ -24,10 +26,7 @@ COUNT_LIMIT = 256
 DIGESTED_CALLS = 32
 HOST_BYTES = 1 << 28
 DEVICE_BYTES = 8 << 20  # For the snapshots before the latest, and again for the latest's own state.
-_DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _NOTABLE = GENERATORS | {Tensor}
-_vector_norm = torch.linalg.vector_norm
-Digest = tuple[int, Tensor, int]  # A module's id, and the norm and size of its output.
 
 
 class HeldTensor:
@@ -71,15 +70,14 @@ class Snapshot:
     ) -> None:
         self.call, self.tree, self.autocast = call, tree, autocast
         self.watched = watched  # Whether the call went unrecorded inside.
-        self.rng, self.default_device = devices.RngState(), internals.default_device()
+        self.rng, self.default_device = RngState(), internals.default_device()
         self.nbytes = sum(value.layout.numel * value.layout.itemsize for value in call.inputs())
-        self.digests: list[Digest] = []  # For the timeline, and in case a repeat differs.
-        self.takes_digests = True
+        self.digests = Digests()
         self.lookups: list[tuple[nn.Module, Value, str | None, int | None]] = []  # Embeddings' indices, on a device.
         self._module = tree.handle_on(module)
         self._held: list[HeldTensor] = []
         self._states: list[tuple[Any, dict[str, Any], dict[str, HeldTensor] | None]] = []
-        self._state_bytes = 0  # What `_states` and `digests` hold on devices.
+        self._state_bytes = 0  # What `_states` holds on devices.
         self.arguments = rebuild(inputs, self._hold)
         self._input_count = len(self._held)
         if watched:
@@ -131,23 +129,6 @@ class Snapshot:
         self._state_bytes += internals.dense_bytes(tensor) + DEVICE_OVERHEAD
         return self._state_bytes <= DEVICE_BYTES
 
-    def digest(self, module: nn.Module, output: Tensor) -> None:
-        if not self.takes_digests:
-            return
-        with internals.unobserved():
-            if output.dtype not in _DIGESTED or not is_ordinary(output) or not output.numel():
-                return
-            if not output.is_cpu:
-                self._state_bytes += DEVICE_OVERHEAD
-                if self._state_bytes > DEVICE_BYTES or devices.is_capturing():
-                    return
-            output = output.detach()
-            try:  # In 16 bits, a norm overflows by itself.
-                norm = _vector_norm(output, dtype=torch.float32 if output.itemsize < 4 else None)
-                self.digests.append((id(module), norm, output.numel()))
-            except torch.OutOfMemoryError:
-                return
-
     def note_lookup(self, module: nn.Module, indices: Value, frame: FrameType | None) -> None:
         file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
         self.lookups.append((module, indices, file, line))
@@ -160,7 +141,7 @@ class Snapshot:
     @property
     def own_device_bytes(self) -> int:
         """Without the batch."""
-        return min(self._state_bytes, DEVICE_BYTES)
+        return min(self._state_bytes + self.digests.device_bytes, DEVICE_BYTES)
 
     def move_to_host(self) -> None:
         with suppress(Refusal), devices.errors_as_refusals():
@@ -170,7 +151,7 @@ class Snapshot:
         for _, attributes, _ in self._states if self._state_bytes else ():
             for name in [name for name, held in attributes.items() if type(held) is Tensor and not held.is_cpu]:
                 del attributes[name]
-        self.digests, self._state_bytes = [], 0
+        self.digests, self._state_bytes = Digests(), 0
 
     def inputs(self, device: torch.device | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Fresh copies of the arguments. Their tensors are in the order of `call.inputs()`."""
@@ -215,9 +196,21 @@ class Snapshots:
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._kept)
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
     def of(self, root: Call) -> Snapshot | None:
         """That of a root call, if it is the latest."""
         return self._kept[-1] if self._kept and self._kept[-1].call is root else None
+
+    def behind(self, root: Call | None) -> Snapshot | None:
+        """That of any root call, or of the call that this one repeated."""
+        return next((each for each in self._kept if root and root.id in (each.call.id, each.call.repeat)), None)
+
+    def of_model(self, root: Call | None) -> Snapshot | None:
+        """As `behind`, or else that of the latest call of a model that still exists."""
+        models = (each for each in reversed(self._kept) if each.tree.parameters)
+        return next((each for each in (self.behind(root), *models) if each and each.module is not None), None)
 
     def watched(self) -> list[Snapshot]:
         """Those whose insides have not been recorded."""
@@ -225,14 +218,13 @@ class Snapshots:
 
     def add(self, snapshot: Snapshot) -> None:
         # Without gradients, digests only name a NaN's module if the call does not repeat.
-        snapshot.takes_digests = snapshot.call.grad_enabled or len(self._kept) < DIGESTED_CALLS
+        if len(self._kept) >= DIGESTED_CALLS:
+            snapshot.digests = Digests(are_taken=snapshot.call.grad_enabled, may_copy=False)
         self._kept.append(snapshot)
         self._nbytes += snapshot.nbytes
 
     def make_room(self, module: nn.Module, inputs: Any) -> list[Snapshot]:
         """Before another root call: move older ones off their devices, and return those that are to be dropped."""
-        if not self._kept:
-            return []
         doomed = self._free_devices(module, inputs)
         # Several go at once, because their checks must be read first, and that waits for the device.
         excess = len(self._kept) - COUNT_LIMIT if len(self._kept) >= 2 * COUNT_LIMIT else 0
@@ -246,10 +238,8 @@ class Snapshots:
 
     def _free_devices(self, module: nn.Module, inputs: Any) -> list[Snapshot]:
         latest = self._kept[-1]
-        batch = {
-            id(tensor.untyped_storage()) for tensor in tensors_in(inputs) if not tensor.is_cpu and is_ordinary(tensor)
-        }
         if not (self._on_device and self._on_device[-1] is latest) and (held := latest.device_bytes(set())):
+            batch = {id(each.untyped_storage()) for each in tensors_in(inputs) if not each.is_cpu and is_ordinary(each)}
             self._on_device.append(latest)
             self._device_bytes += latest.device_bytes(batch) or min(held, DEVICE_OVERHEAD)
         if self._device_bytes <= DEVICE_BYTES:

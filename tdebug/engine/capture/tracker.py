@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 from weakref import ref
 
@@ -17,7 +17,7 @@ from tdebug.recording.slab import Packed
 from tdebug.recording.store import LARGE_BYTES, Block, Store, only_extremes
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
-from tdebug.tensors.internals import version_counter
+from tdebug.tensors.internals import version_counter, view_base
 from tdebug.tensors.layout import layout_and_run, layout_of, ordinary_layout
 
 WATCHED_COPY_LIMIT = 1 << 18  # While only watching, a larger tensor keeps just its extremes.
@@ -53,7 +53,7 @@ class Sighting(Struct, gc=False):
     tensor: Callable[[], Tensor | None]
     value: Value
     memory: Memory | None = None
-    version: int = 0
+    version: int = -1  # Negative if it has no counter that can be read.
     writes: int = 0
 
 
@@ -78,13 +78,13 @@ class Tracker:
         seen = self._seen.get(id(tensor))
         if seen is None or seen.tensor() is not tensor:
             return None
+        if seen.version >= 0 and seen.version != version_counter(tensor):
+            return None
         memory = seen.memory
         if memory is None:
             return seen.value
         storage = tensor.untyped_storage()
         if memory.storage() is not storage or seen.writes != memory.writes:
-            return None
-        if seen.version >= 0 and seen.version != version_counter(tensor):
             return None
         if storage.resizable() or not _written_by_numpy(seen.value, tensor):
             return seen.value
@@ -127,6 +127,28 @@ class Tracker:
         block = self.keep(value, tensor, memory)
         if block and block.tensor is not None and block.tensor is value.copy and block.tensor.stride() == layout.stride:
             memory.block = block
+        return value
+
+    def gradient(self, tensor: Tensor, alike: Sequence[Tensor | None] = ()) -> Value:
+        """As `current` or else `capture`, but a small one's storage is not followed: only autograd will use it.
+
+        It may be a view of the first of `alike`, as a transposed gradient is, and then shares that one's copy.
+        """
+        if value := self.current(tensor):
+            return value
+        layout, run = layout_and_run(tensor)
+        if not (layout and 0 < run <= self._store.pack_limit) or layout.requires_grad or tensor.is_neg():
+            return self.capture(tensor, None)
+        if not (address := tensor.data_ptr()):  # Torch's zero tensors have no memory.
+            return self.capture(tensor, None)
+        whole = self.current(alike[0]) if alike and alike[0] is not None and view_base(tensor) is not None else None
+        if whole and type(copy := whole.copy) is Packed and alike[0].data_ptr() == address:  # type: ignore[union-attr]
+            value = Value(layout, whole.storage)
+            if not self._share(value, tensor, run, copy):
+                self._store.pack(value, address, run)
+        else:
+            self._store.pack(value := Value(layout, next(_storage_ids)), address, run)
+        self._seen[id(tensor)] = Sighting(ref(tensor), value, None, internals.version(tensor))
         return value
 
     def _share(self, value: Value, tensor: Tensor, run: int, copy: Block | Packed) -> bool:

@@ -29,7 +29,7 @@ QUERIES = _names(
     """size dim numel stride storage_offset element_size is_contiguous is_floating_point is_complex ndimension data_ptr
     untyped_storage __len__ __hash__ __set__ __delete__ __repr__ __format__ __reduce_ex__ __deepcopy__ __setstate__
     retain_grad _set_grad_enabled _make_subclass _parse_to device _is_view _record_function_enter_new
-    _record_function_exit"""
+    _record_function_exit _record_function_exit._RecordFunction"""
 )
 _ARITHMETIC = (abs, sum, max, min, pow, round, float, int, bool)
 

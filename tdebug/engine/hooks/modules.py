@@ -153,7 +153,7 @@ class ModuleHooks:
         engine = self._engine
         engine.begin_top_level(frame)
         repeatable = engine.settings.watch and not tree.collective and (engine.in_past or not engine.replaying)
-        if repeatable:
+        if repeatable and engine.snapshots:
             with internals.Quiet():
                 doomed = engine.snapshots.make_room(module, (args, kwargs))
             if doomed:
@@ -258,7 +258,7 @@ class ModuleHooks:
             engine.recorder.leave(call, output, active.first_node)
         root = state.stack[0].call if state.stack else call
         if engine.settings.script and type(output) is Tensor and (snapshot := engine.snapshots.of(root)):
-            snapshot.digest(active.module, output)
+            snapshot.digests.add(active.module, output, call.result)
         if call.parent is None:
             engine.end_root(active)
         else:
@@ -303,7 +303,7 @@ class ModuleHooks:
         if state.capture is not WATCH or output is _RAISED:
             return False
         if state.snapshot is not None and type(output) is Tensor:
-            state.snapshot.digest(module, output)
+            state.snapshot.digests.add(module, output)
         if not (state.breakpoint_modules and self._must_stop(state, caller, "after", output)):
             return False
         with self._engine.lock:

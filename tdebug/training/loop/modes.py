@@ -20,8 +20,8 @@ from tdebug.engine.state import ActiveCall
 from tdebug.protocol.views import Finding
 from tdebug.recording.gradients import was_backpropagated
 from tdebug.recording.log import Call, ModuleInfo, Pass, Recording
-from tdebug.tensors import devices
 from tdebug.tensors.frames import is_torch_file
+from tdebug.tensors.generators import RngState
 from tdebug.tensors.layout import is_ordinary
 from tdebug.training.loop.context import LoopContext, owned_parameters, parameters_of, were_handed_over
 from tdebug.training.loop.lines import script_line
@@ -87,16 +87,16 @@ class Models:
         return [(tree, model) for tree, models in self._by_tree.items() for model in models.values()]
 
     def of(self, call: Call) -> _Model | None:
-        """None if its mode makes no difference."""
+        """For the root call that is returning. None if its mode makes no difference."""
         if self._latest[0] != call.id:
             self._latest = call.id, self._find(call)
         return self._latest[1]
 
     def _find(self, call: Call) -> _Model | None:
-        module = self._engine.recorder.callable_of(call)
-        tree = self._engine.modules.tree_of(module, None)
-        if not tree.parameters or call.module is None:
+        root = self._engine.returning
+        if root is None or root.tree is None or not root.tree.parameters or call.module is None:
             return None
+        module, tree = root.module, root.tree
         models = self._by_tree.setdefault(tree, {})
         if (model := models.get(call.name)) is None:
             matters = bool(mode_layers(module, True) or mode_layers(module, False))
@@ -240,7 +240,7 @@ class EvaluationModeObserver(Observer):
 
     def _drew_numbers(self, call: Call) -> bool:
         snapshot = self._context.engine.snapshots.of(call)
-        return snapshot is not None and snapshot.rng.digests() != devices.RngState().digests()
+        return snapshot is not None and snapshot.rng.digests() != RngState().digests()
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         self._calls_to_trace = 0

@@ -21,7 +21,8 @@ from tdebug.diagnosis.rules.loop.repeated_randomness import Epoch
 from tdebug.engine.observer import Observer
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Pass
-from tdebug.tensors import devices, internals
+from tdebug.tensors import internals
+from tdebug.tensors.generators import RngState, numpy_digest, python_digest, torch_digest
 from tdebug.training.loop.context import LoopContext, OptimizerRecord, parameters_of
 from tdebug.training.loop.holders import attributes_of
 from tdebug.training.loop.lines import script_line
@@ -154,7 +155,7 @@ class SeedObserver(Observer):
         if (library, line) in self._latest and (earlier is None or earlier.seed != seed):
             self._latest[library, line] = None
             return
-        before = {name: state for name, state in devices.RngState().digests().items() if _library_of(name) == library}
+        before = {name: state for name, state in RngState().digests().items() if _library_of(name) == library}
         seeding = _Seeding(seed, self._context.updates, before, before | _seeded_state(library, seed))
         if earlier:
             seeding.earlier, earlier.earlier = earlier if earlier.optimizers else earlier.earlier, None
@@ -174,11 +175,11 @@ class SeedObserver(Observer):
         if self._open and not call.grad_enabled and self._context.updates:
             for _, seeding in self._open.values():
                 if seeding.at_backward is None:
-                    seeding.undrawn = devices.RngState().digests()
+                    seeding.undrawn = RngState().digests()
         return ()
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
-        now = devices.RngState().digests() if self._open else {}
+        now = RngState().digests() if self._open else {}
         for library, (_, seeding) in self._open.items():
             own = {name: state for name, state in now.items() if _library_of(name) == library}
             main, first = "cpu" if library == "torch" else library, seeding.earlier or seeding
@@ -215,7 +216,7 @@ def _library_of(generator: str) -> str:
 def _seeded_state(library: str, seed: int) -> dict[str, int]:
     """The devices' generators have been seeded by the time of the event, and the others are about to be."""
     if library == "python":
-        return {library: devices.python_digest(random.Random(seed).getstate())}
+        return {library: python_digest(random.Random(seed).getstate())}
     if library == "numpy":
-        return {library: devices.numpy_digest(numpy.random.RandomState(seed).get_state(legacy=False))}
-    return {"cpu": devices.torch_digest(torch.Generator().manual_seed(seed).get_state())}
+        return {library: numpy_digest(numpy.random.RandomState(seed).get_state(legacy=False))}
+    return {"cpu": torch_digest(torch.Generator().manual_seed(seed).get_state())}

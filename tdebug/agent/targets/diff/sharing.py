@@ -34,7 +34,7 @@ from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.structure import rebuild, tensors_in, values_in
 from tdebug.recording.values import Value
-from tdebug.tensors.devices import RngState
+from tdebug.tensors.generators import RngState
 from tdebug.tensors.internals import Quiet
 from tdebug.tensors.layout import is_ordinary
 
