@@ -3,6 +3,8 @@ VENV ?= .venv
 DEVICE ?= $(if $(filter Darwin,$(shell uname)),mps,cuda)
 BIN = $(VENV)/bin
 TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte coverage transformers accelerate lightning
+# The tests start hundreds of processes, which need bytecode, and whose idle threads must not spin on a shared core.
+pytest = $(1)/python -m compileall -q tdebug && OMP_WAIT_POLICY=PASSIVE $(1)/pytest -n 2
 
 .PHONY: demo test lint bench bench-peers screenshots test-gpu test-oldest test-newest test-versions
 
@@ -10,7 +12,7 @@ demo: $(VENV)/ready
 	$(BIN)/tdebug demo cnn
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(call pytest,$(BIN))
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -24,6 +26,7 @@ $(VENV)/ready: constraints-dev.txt pyproject.toml
 	touch $@
 
 bench: $(VENV)/ready bench-peers
+	$(BIN)/python -m compileall -q tdebug
 	$(BIN)/python benchmarks/overhead.py --rounds 30
 	$(BIN)/python benchmarks/overhead.py --rounds 30 --record
 	$(BIN)/python -m benchmarks.screen
@@ -59,4 +62,4 @@ test-newest: OTHER = python3.13
 test-oldest test-newest:
 	test -d .venv-$@ || $(OTHER) -m venv .venv-$@
 	.venv-$@/bin/pip install --quiet $(PINS) --editable . $(TEST_TOOLS)
-	.venv-$@/bin/pytest -n 2
+	$(call pytest,.venv-$@/bin)

@@ -19,6 +19,7 @@ from tdebug.engine.capture.snapshot import Snapshots
 from tdebug.engine.capture.state_guard import ModuleStateGuard
 from tdebug.engine.control.controller import Controller, StopPoint
 from tdebug.engine.observer import Observer
+from tdebug.engine.skimming import Skimming
 from tdebug.engine.state import RECORD, SUSPENDED, ActiveCall, LoopPhase, Threads, ThreadState, TrainingLoop, Visitor
 from tdebug.protocol.views import Finding
 from tdebug.recording.log import Call, Event, Recording
@@ -27,6 +28,7 @@ from tdebug.tensors.generators import RngState
 
 WATCHED_CALL_LIMIT = 4096
 WATCHED_STEP_LIMIT = 4
+_OF_ROOTS = (Observer.root_began, Observer.root_returned, Observer.root_skimmed)
 
 
 @dataclass
@@ -112,7 +114,7 @@ class Engine:
         self.loop = TrainingLoop(counts_steps=settings.script)
         self.extra_run: ExtraRun | None = None
         self.mode: TorchFunctionMode | None = None  # Set while the hooks are installed.
-        self.lines = LineHooks()
+        self.lines, self.skimming = LineHooks(), Skimming()
         self.modules = ModuleRegistry(self._forget_tree)
         self.model: Callable[[], torch.nn.Module | None] = lambda: None  # The latest root that has parameters.
         self.returning: ActiveCall | None = None  # During `root_returned`: that call, with the program's objects.
@@ -227,11 +229,20 @@ class Engine:
         finally:
             self.returning = None
         if not findings:
+            if active.may_be_skimmed and self.may_skim():
+                self.skimming.consider(active, self.snapshots.of(call), self.controller.breakpoints)
             self.emit(event, call, active)
             return
         self.recording.events.append(event)
         for finding in findings:
             self.pause(StopPoint("fault", event, active, finding=finding))
+
+    def may_skim(self) -> bool:
+        settings = self.settings
+        if self.controller.interrupted or settings.record or settings.stop_at_exceptions or self.lines.on:
+            return False
+        idle = self.loop.phase is LoopPhase.IDLE and self.extra_run is None and not torch.is_grad_enabled()
+        return idle and threading.get_ident() == self.main_thread
 
     def weights_changed(self) -> None:
         self.recorder.tracker.forget_parameters()
@@ -242,6 +253,7 @@ class Engine:
         self.recorder.tracker.watching = False
 
     def _forget_tree(self, tree: ModuleTree) -> None:
+        self.skimming.stop()  # Another module may take its id.
         self.recorder.forget_tree(tree)
         self.snapshots.forget(tree)
 
@@ -391,6 +403,8 @@ class Engine:
 
     def findings_of(self, event: Callable[..., Iterable[Finding] | None], *details: Any) -> list[Finding]:
         """Tell each observer of an event, which is a method of `Observer`."""
+        if event not in _OF_ROOTS:
+            self.skimming.stop()
         if self.extra_run is not None or not (listeners := self._listeners(event)):
             return []
         with internals.Quiet():
@@ -407,12 +421,14 @@ class Engine:
 
     def raised(self, error: BaseException | None, call: int | None, node: int | None = None) -> None:
         """An exception is leaving a call or a backward pass. The program may yet catch it."""
+        self.skimming.stop()
         if self.extra_run is None and isinstance(error, Exception):
             with self.guarded():
                 self.on_exception(error, call, node)
 
     def pause(self, stop: StopPoint) -> None:
         stop.stack, stop.autocast = list(self.threads.state.stack), devices.autocast_state()
+        self.skimming.stop()
         with self.lock, self.lines.paused(stop), self._swapped(ThreadState(SUSPENDED), self.loop, None):
             self.controller.stopped()
             start = self.clock()

@@ -44,6 +44,9 @@ class Observer:
     def root_began(self, call: Call, tree: ModuleTree) -> None:
         pass
 
+    def root_skimmed(self, began: float) -> None:
+        """In place of `root_began` and `root_returned`, for a call that is just like an earlier one."""
+
     def update_due(self, optimizer: torch.optim.Optimizer) -> None:
         """Every stop before its step is over, and its closure, if it has one, has returned."""
 

@@ -24,11 +24,12 @@ class Capture(Enum):
 
     RECORD = auto()
     WATCH = auto()  # Inside a root that is only watched: modules leave a digest, and ops are not seen.
+    SKIM = auto()  # Inside a root that is not logged. See `skimming.py`.
     OFF = auto()  # Inside an op or a compiled module.
     SUSPENDED = auto()  # tdebug itself is running, as it is while the program is paused.
 
 
-RECORD, WATCH, OFF, SUSPENDED = Capture  # An enum's attributes are too slow for the hooks.
+RECORD, WATCH, SKIM, OFF, SUSPENDED = Capture  # An enum's attributes are too slow for the hooks.
 
 
 class ActiveCall(Struct, eq=False):
@@ -44,6 +45,7 @@ class ActiveCall(Struct, eq=False):
     output: Any = None
     first_node: int = 0
     traces_ops: bool = False
+    may_be_skimmed: bool = False  # A model's root call, only watched, that no breakpoint could stop.
     awaits_user_hooks: bool = False  # `forward` has returned, and the user's forward hooks are running.
     remove_hook: Callable[[], None] | None = None
 
@@ -57,6 +59,7 @@ class ThreadState:
         self.in_op = False  # Torch takes our function mode off during an op, and puts it back.
         self.snapshot: Snapshot | None = None  # With WATCH: that of the root.
         self.breakpoint_modules: set[int] = set()  # With WATCH: ids of modules whose breakpoints have a condition.
+        self.skimmed: tuple[FrameType, float] | None = None  # With SKIM: the root's hook frame, and when it began.
         self.boundary: FrameType | None = None  # Frames from here out are not the model's.
         self.origin: tuple[str | None, int | None] = None, None  # Stands for the user's line if none is running.
         self._line_visits: dict[int, tuple[int, int]] = {}
@@ -74,9 +77,12 @@ class ThreadState:
     def watch(self, snapshot: Snapshot | None, breakpoint_modules: set[int]) -> None:
         self.capture, self.snapshot, self.breakpoint_modules = WATCH, snapshot, breakpoint_modules
 
+    def skim(self, hook_frame: FrameType, began: float) -> None:
+        self.capture, self.skimmed, self.breakpoint_modules = SKIM, (hook_frame, began), set()
+
     def record(self) -> None:
         """Record from here on, with no unrecorded call open."""
-        self.capture, self.snapshot, self.unrecorded_depth = RECORD, None, 0
+        self.capture, self.snapshot, self.skimmed, self.unrecorded_depth = RECORD, None, None, 0
 
     def pop(self) -> ActiveCall:
         self.record()

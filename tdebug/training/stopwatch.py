@@ -25,8 +25,8 @@ class Stopwatch(Observer):
         self._only_in_eval: set[int] | None = set()  # The step's models so far, until one is called in train mode.
         self._waited: float | None = None  # What `readings` had waited when backward ended.
 
-    def _lap(self, part: str) -> None:
-        now = self._engine.clock()
+    def _lap(self, part: str, until: float | None = None) -> None:
+        now = self._engine.clock() if until is None else until
         if self._mark is not None:
             self._spent[part] = self._spent.get(part, 0.0) + now - self._mark
         self._mark = now
@@ -51,6 +51,10 @@ class Stopwatch(Observer):
             self._lap(part)
             self._latest = "forward" if self._latest == "forward" else part
         return ()
+
+    def root_skimmed(self, began: float) -> None:
+        self._lap(self._latest, began)
+        self._lap("evaluation")
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         self._lap("forward")

@@ -42,6 +42,10 @@ def attend(_, x):
     return functional.scaled_dot_product_attention(x, x[:, :2, :3], x[:, :2, :3], enable_gqa=True)
 
 
+def experts(_, x, weights):
+    return functional.grouped_mm(x.bfloat16(), weights.bfloat16(), offs=torch.tensor([3, 8], dtype=torch.int32))
+
+
 ENCODER = 2 * 10 * (4 * 16 * 16 + 2 * 16 * 32) + 4 * 2 * 5 * 5 * 16
 FLOPS = {
     "grouped convolution": (lambda: nn.Conv2d(4, 6, 3, groups=2), [(2, 4, 7, 7)], 2 * 2 * 6 * 25 * 2 * 9),
@@ -60,6 +64,8 @@ FLOPS = {
         0,
     ),
 }
+if hasattr(functional, "grouped_mm"):
+    FLOPS["experts"] = lambda: Apply(experts), [(8, 16), (2, 16, 32)], 2 * 8 * 16 * 32
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -22,7 +22,7 @@ FRAME_LIMIT = 200
 _SIGNAL = signal.SIGURG  # A process that has not asked for it ignores it.
 _OURS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), package, "")
-    for package in ("agent", "engine", "tensors", "training")
+    for package in ("agent", "engine", "profiling", "tensors", "training")
 )
 _DUMPED = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 

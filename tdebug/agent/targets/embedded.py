@@ -22,7 +22,7 @@ from tdebug.agent.targets.model import as_module, debug_model, run_model
 from tdebug.agent.targets.script import ScriptTarget
 from tdebug.engine.capture.state_guard import ModuleStateGuard
 from tdebug.engine.control.controller import StopPoint
-from tdebug.engine.state import SUSPENDED, WATCH, LoopPhase
+from tdebug.engine.state import SKIM, SUSPENDED, WATCH, LoopPhase
 from tdebug.loading import Loaded
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch, ScriptOptions, seconds_to_wait
@@ -205,7 +205,7 @@ def pause_at(frame: FrameType) -> None:
     state = engine.threads.state
     if engine.extra_run is not None or state.capture is SUSPENDED:
         return  # tdebug itself has called the code that holds the breakpoint.
-    if state.capture is WATCH:
+    if state.capture in (WATCH, SKIM):
         session.run.hooks.modules.start_recording(frame)
     event = engine.last_event() if state.stack or engine.loop.phase is LoopPhase.LOSS else None
     try:

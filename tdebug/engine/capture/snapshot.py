@@ -175,6 +175,16 @@ class Snapshot:
             if (module := self.tree.module_behind(handle)) is not None:
                 yield module, attributes, buffers
 
+    def left_no_trace(self) -> bool:
+        """Just after the call: whether its inputs, its modules and the generators are as it found them."""
+        for module, attributes, buffers in self.module_states():
+            now = vars(module)
+            if buffers is not None or now.keys() != attributes.keys():
+                return False
+            if any(now[name] is not held for name, held in attributes.items()):
+                return False
+        return not any(held.overwritten for held in self._held) and self.rng.digests() == RngState().digests()
+
     def restore_modules(self, guard: ModuleStateGuard) -> None:
         """Put the modules in the state that the call found them in, until the guard restores them."""
         with internals.Quiet():

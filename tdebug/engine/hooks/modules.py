@@ -16,7 +16,8 @@ from tdebug.engine.capture.module_tree import ModuleTree
 from tdebug.engine.capture.snapshot import Snapshot
 from tdebug.engine.engine import Engine
 from tdebug.engine.observer import Observer
-from tdebug.engine.state import RECORD, WATCH, ActiveCall, ThreadState
+from tdebug.engine.skimming import is_finite
+from tdebug.engine.state import RECORD, SKIM, WATCH, ActiveCall, ThreadState
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.views import When
 from tdebug.recording.log import Call, Event
@@ -39,7 +40,7 @@ class ModuleHooks:
         state = engine.threads.state
         state.unrecorded_depth += 1  # Until it is on the stack, so that the other hook stays paired whatever happens.
         try:
-            if state.capture is WATCH:
+            if state.capture is WATCH or state.capture is SKIM:
                 return self._watch_before(state, module, args, internals.current_frame(1))
             if state.capture is not RECORD or state.unrecorded_depth > 1:
                 return state.visitor(module, args) if state.visitor else None
@@ -47,7 +48,7 @@ class ModuleHooks:
                 return extra_run.visitor(module, args) if extra_run.visitor else None
             if internals.is_tracing() or (internals.in_backward() and not self._is_wanted_in_backward()):
                 return None
-            if not state.stack and devices.is_capturing():
+            if not state.stack and (self._skims(state, module, internals.current_frame(1)) or devices.is_capturing()):
                 return None
             with engine.lock:
                 return self._arrive(self._enter(state, module, args, internals.current_frame(1)))
@@ -172,6 +173,7 @@ class ModuleHooks:
             engine.snapshots.add(snapshot)
         if breakpoint_modules is not None:
             state.watch(snapshot, breakpoint_modules)
+            active.may_be_skimmed = bool(tree.parameters) and not breakpoint_modules
         active.hook_frame = caller
         engine.lines.update()
         engine.tell(Observer.root_began, call, tree)
@@ -280,6 +282,38 @@ class ModuleHooks:
         if any(value.layout.kind == "uninitialised" for value in (call.state or {}).values()):
             recorder.read_state(call, active.module)
 
+    # Roots that are skimmed
+
+    def _skims(self, state: ThreadState, module: nn.Module, caller: FrameType) -> bool:
+        engine = self._engine
+        if not (engine.skimming.examples and engine.may_skim()):
+            return False
+        example = engine.skimming.example(module, user_frame(caller, state.boundary), engine.controller.breakpoints)
+        if example is not None:
+            engine.host.module_entered(example)
+            state.skim(caller, engine.clock())
+        return example is not None
+
+    def _end_skim(self, state: ThreadState, output: Any) -> bool:
+        """Returns whether the call is being logged after all."""
+        engine = self._engine
+        assert state.skimmed is not None
+        caller, began = state.skimmed
+        state.record()
+        with engine.lock:
+            if output is _RAISED or (engine.settings.watch and not is_finite(output)):
+                self._log_skimmed(state, caller)
+                return True
+            engine.tell(Observer.root_skimmed, began)
+        return False
+
+    def _log_skimmed(self, state: ThreadState, caller: FrameType) -> None:
+        self._engine.skimming.stop()
+        module, args, _ = internals.call_arguments(caller)
+        call = self._enter(state, module, args, caller).call
+        call.incomplete = True
+        self._engine.recording.events.append(Event(call.id, "forward", "before"))
+
     # Calls inside a root that is only watched
 
     def _watch_before(self, state: ThreadState, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> Any:
@@ -299,6 +333,8 @@ class ModuleHooks:
 
     def _watch_after(self, state: ThreadState, module: nn.Module, output: Any, caller: FrameType) -> bool:
         """Returns whether the call is being recorded after all."""
+        if state.skimmed and state.unrecorded_depth == 1:
+            return self._end_skim(state, output)
         state.unrecorded_depth -= 1
         if state.capture is not WATCH or output is _RAISED:
             return False
@@ -325,9 +361,14 @@ class ModuleHooks:
             return self._engine.controller.would_stop(Event(-1, "forward", when), call, active)
 
     def start_recording(self, frame: FrameType | None) -> None:
-        """Start recording part of the way through a root that was only being watched."""
+        """Start recording part of the way through a root that was only being watched or skimmed."""
         engine = self._engine
         state = engine.threads.state
+        if state.skimmed:
+            root_frame, depth = state.skimmed[0], state.unrecorded_depth
+            state.record()
+            self._log_skimmed(state, root_frame)
+            state.unrecorded_depth = depth - 1
         frames: list[FrameType] = []
         while frame is not None and len(frames) < state.unrecorded_depth:
             if internals.is_module_call(frame):

@@ -171,12 +171,18 @@ class SeedObserver(Observer):
                     seeding.optimizers.discard(record)
 
     def root_returned(self, call: Call) -> Iterable[Finding]:
-        # What an evaluation draws after its seed does not count.
-        if self._open and not call.grad_enabled and self._context.updates:
-            for _, seeding in self._open.values():
-                if seeding.at_backward is None:
-                    seeding.undrawn = RngState().digests()
+        if not call.grad_enabled:
+            self._evaluated()
         return ()
+
+    def root_skimmed(self, began: float) -> None:
+        self._evaluated()
+
+    def _evaluated(self) -> None:
+        """What an evaluation draws after its seed does not count."""
+        for _, seeding in self._open.values() if self._context.updates else ():
+            if seeding.at_backward is None:
+                seeding.undrawn = RngState().digests()
 
     def backward_began(self, backward_pass: Pass) -> Iterable[Finding]:
         now = RngState().digests() if self._open else {}
