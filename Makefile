@@ -4,7 +4,8 @@ DEVICE ?= $(if $(filter Darwin,$(shell uname)),mps,cuda)
 BIN = $(VENV)/bin
 TEST_TOOLS = hatchling pytest pytest-xdist pytest-timeout hypothesis pyte coverage transformers accelerate lightning
 # The tests start hundreds of processes, which need bytecode, and whose idle threads must not spin on a shared core.
-pytest = $(1)/python -m compileall -q tdebug && OMP_WAIT_POLICY=PASSIVE $(1)/pytest -n 2
+# They also wait a good deal, so three workers suit two cores.
+pytest = $(1)/python -m compileall -q tdebug && OMP_WAIT_POLICY=PASSIVE $(1)/pytest -n 3 --dist worksteal
 
 .PHONY: demo test lint bench bench-peers screenshots test-gpu test-oldest test-newest test-versions
 

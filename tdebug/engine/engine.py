@@ -201,9 +201,17 @@ class Engine:
         if new_step:
             self.tell(Observer.step_began)
 
+    def begin_unseen_step(self, losses: Iterable[Any], frame: FrameType | None) -> None:
+        """Before backward. A compiled function may have hidden all of a step's calls, but its graph is new."""
+        if self.loop.step_finished and not self.loop.has_trained_root:
+            with internals.unobserved():
+                nodes = [loss.grad_fn for loss in losses if isinstance(loss, torch.Tensor) and loss.grad_fn]
+            if nodes and all(internals.sequence_number(node) >= self._since for node in nodes):
+                self.begin_top_level(frame)
+
     def begin_root(self, tree: ModuleTree) -> set[int] | None:
         """Choose how much of a root call to record: None for all of it, or else the modules that may yet stop it."""
-        self.loop.root_began()
+        self.loop.root_began(torch.is_grad_enabled())
         recorder, settings = self.recorder, self.settings
         recorder.trees[id(tree)] = tree
         in_full = settings.record or settings.stop_at_exceptions or self.replaying

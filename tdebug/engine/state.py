@@ -141,19 +141,22 @@ class TrainingLoop:
         self.in_optimizer = False  # With a closure, the other phases happen inside the optimizer's step.
         self._counts_steps = counts_steps
         self._step_finished = self._ran_backward = False
+        self.has_trained_root = False  # Whether a root has been called with gradients in this step.
 
     def call_began(self) -> bool:
         """A call or op begins outside any module. Returns whether a new step begins with it."""
         began, self._step_finished = self._step_finished, False
         self.step += began
+        self.has_trained_root &= not began
         return began
 
     @property
     def step_finished(self) -> bool:
         return self._step_finished
 
-    def root_began(self) -> None:
+    def root_began(self, has_gradients: bool) -> None:
         self.has_modules = True
+        self.has_trained_root |= has_gradients
 
     def root_returned(self, may_feed_loss: bool) -> None:
         if may_feed_loss or self.phase is LoopPhase.LOSS:

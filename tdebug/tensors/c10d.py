@@ -3,6 +3,8 @@
 import inspect
 import os
 import pickle
+import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -30,6 +32,7 @@ class _Groups:
     on_made: Callable[[], None] | None = None
     on_default: Callable[[int, int], None] | None = None
     wait: Any = None  # Torch's own.
+    waits_begun = Counter[int]()  # By thread.
 
 
 def before_default_group(callback: Callable[[int, int], None]) -> None:
@@ -60,7 +63,14 @@ def _install() -> None:
 
 def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands for `Work.wait`, which would leave no frame on the stack."""
+    if not torch.compiler.is_compiling():
+        _Groups.waits_begun[threading.get_ident()] += 1
     return _Groups.wait(work, *args, **kwargs)
+
+
+def waits_begun(thread: int) -> int:
+    """It tells many short waits on one line from one long one."""
+    return _Groups.waits_begun[thread]
 
 
 internals.never_compile(wait)

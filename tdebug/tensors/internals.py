@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter, methodcaller
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import dataloader
 from torch.utils.data._utils import worker as _worker
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
 _WORKER_LOOP: Any = _worker._worker_loop
 _frames = _C._dynamo.eval_frame
@@ -167,6 +168,22 @@ def never_compile(*functions: Any) -> None:
             _frames.set_code_exec_strategy(function.__code__, strategy)
         else:
             _frames.skip_code(function.__code__)
+
+
+def outside_compiler(function: Function) -> Function:
+    """For what a trace function calls. In an older torch, `never_compile` does not cover that."""
+    if _SKIPS_CALLEES:
+        return function
+
+    def call(*args: Any) -> Any:
+        callback = set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            set_eval_frame(callback)
+
+    never_compile(call)
+    return cast(Function, call)
 
 
 def disables_compiler(frame: FrameType) -> bool:

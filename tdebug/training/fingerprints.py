@@ -195,6 +195,8 @@ def _targets(recording: Recording, loss: Value, models: list[Call]) -> list[Valu
         top = list(recording.stack(op))[-1] if op else None
         if top and top.id in ours:
             derived.add(value.id)
+        elif op and op.kind == "op" and op.opaque:  # A compiled function, whose operands were not seen.
+            return None
         elif op and top and top.id >= first and (top.kind == "op" or top.grad_enabled):
             waiting += [] if op.id in ops else op.inputs()
             ops[op.id] = op

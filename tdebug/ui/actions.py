@@ -10,8 +10,9 @@ from typing import Literal
 from tdebug.client.commands.table import COMMANDS
 
 Hint = tuple[str, str]  # A key, and a word or two on what it does.
-# When a key acts: at once; at once, in a prompt too; after the keys before it; or when the cursor has followed them.
-Timing = Literal["now", "in_prompt", "in_order", "at_cursor"]
+# When a key acts: at once; at once, in a prompt too; after the keys before it; when the cursor has followed them;
+# or when the panes have too.
+Timing = Literal["now", "in_prompt", "in_order", "at_cursor", "when_drawn"]
 ALIASES = {"k": "up", "j": "down", "=": "+", "shift+tab": "tab", "ctrl+q": "q", "ctrl+d": "q"}
 _GLYPHS = {"up": "↑", "down": "↓", "left": "←", "right": "→", "escape": "esc"}
 BACK_AND_FORTH = (-1, 1)
@@ -224,7 +225,14 @@ ACTIONS: dict[str, list[Action]] = {
     "Training": [
         Action("left right", "move_column", "move the cursor through the steps", {"training": "step"}, BACK_AND_FORTH),
         Action("enter", "open", "rewind to the kept step at the cursor", {"training": "rewind"}),
-        Action("[ ]", "move_to_kept", "previous or next kept step", {"training": "kept"}, BACK_AND_FORTH),
+        Action(
+            "[ ]",
+            "move_to_kept",
+            "previous or next kept step",
+            {"training": "kept"},
+            BACK_AND_FORTH,
+            timing="when_drawn",
+        ),
         Action("up down", "move_row", "choose a layer", {"training": "layer"}, BACK_AND_FORTH),
         Action("m M", "next_metric", "next or previous metric of the map", {"training": "metric"}, (1, -1)),
         Action("- +", "change_depth", "fold or unfold a level of modules", {"training": "fold"}, BACK_AND_FORTH),

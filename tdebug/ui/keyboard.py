@@ -15,13 +15,6 @@ from tdebug.ui.panes.base import Pane
 _MOVING_KEYS = actions.keys_of("Moving")
 
 
-def _timing(key: str) -> actions.Timing:
-    if key in _MOVING_KEYS:
-        return "at_cursor"
-    action = actions.find(key, *actions.GLOBAL)
-    return action.timing if action else "now"
-
-
 class Keyboard:
     """Textual's bindings are not used: with them, a key can arrive before the dialog that the last key opened."""
 
@@ -61,7 +54,7 @@ class Keyboard:
         if event.key.startswith("alt+") and event.character:  # The terminal joined Escape and the key after it.
             self._take_in_prompt(events.Key("escape", None))
             return self.take(event)
-        if _timing(event.key) == "in_prompt":
+        if self._timing(event.key) == "in_prompt":
             self.press(event.key)
         elif event.key == "escape" or (event.key == "enter" and console.mode == "filter"):
             console.prompt.post_message(event)  # It may still have earlier keys to handle, but later ones are ours.
@@ -72,8 +65,14 @@ class Keyboard:
             return False
         return True
 
+    def _timing(self, key: str) -> actions.Timing:
+        if key in _MOVING_KEYS:
+            return "at_cursor"
+        action = actions.find(key, *actions.GLOBAL, self._workspace.detail.name)
+        return action.timing if action else "now"
+
     def _press_in_turn(self, key: str) -> None:
-        if _timing(key) in ("in_order", "at_cursor"):
+        if self._timing(key) in ("in_order", "at_cursor", "when_drawn"):
             self._waiting.append(key)
             self.catch_up()
         else:
@@ -81,8 +80,13 @@ class Keyboard:
 
     def catch_up(self) -> None:
         """Keys typed ahead wait for the cursor to follow the moves before them."""
-        while self._waiting and (_timing(self._waiting[0]) == "in_order" or self._controller.cursor_is_placed):
+        while self._waiting and self._is_ready(self._timing(self._waiting[0])):
             self.press(self._waiting.popleft())
+
+    def _is_ready(self, timing: actions.Timing) -> bool:
+        if timing == "when_drawn" and not self._workspace.worker.idle:
+            return False
+        return timing in ("now", "in_order") or self._controller.cursor_is_placed
 
     def press(self, key: str) -> None:
         """Arrow keys go to the pane with the focus, and letters to the pane that is showing, or else the controller."""

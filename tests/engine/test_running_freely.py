@@ -1,5 +1,7 @@
 """A program that runs freely under --record leaves the same recording as one that is stepped through."""
 
+import gc
+
 import pytest
 import torch
 from msgspec import Struct
@@ -94,4 +96,8 @@ def test_the_recording_is_the_same(train, name, device):
     model, x = build(name, device)
     model(x)  # Torch makes some tensors just once.
     advance_node_count(device)
-    assert_same_either_way(train, lambda: build(name, device))
+    gc.disable()  # In torch 2.6, collecting what pickling left behind makes a storage look like a new one.
+    try:
+        assert_same_either_way(train, lambda: build(name, device))
+    finally:
+        gc.enable()

@@ -327,3 +327,23 @@ def test_accumulation_a_scaler_two_optimizers_and_evaluation_together(train):
         for name, figures in series.items():
             assert len(found[name]) >= (10 if metric in ("update", "grad", "weight", "out") else len(figures))
             assert found[name] == pytest.approx({step: figures[step] for step in found[name]}, rel=1e-4)
+
+
+@pytest.mark.parametrize("hidden", [True, False])
+def test_a_step_is_counted_though_none_of_its_calls_is_seen(train, hidden):
+    """As in a compiled function. A second pass through a graph that was seen is no new step."""
+    model, x, losses = nn.Linear(4, 1), torch.ones(2, 4), []
+
+    def script():
+        model.eval()
+        with torch.no_grad():
+            model(x)
+        for step in range(4):
+            out = model.forward(x * step) if hidden else model(x * step)
+            losses.append(out.sum().item())
+            out.sum().backward(retain_graph=True)
+            if not hidden:
+                out.sum().backward()
+
+    curve = train(script, pause=False).session.run.timeline.curve("loss")
+    assert curve.readings == list(enumerate(losses))

@@ -171,7 +171,8 @@ class AdoptedProgram(ScriptTarget):
         super().__init__(Program(ProgramFolder.create(), launch, supervised=False))
         self._screen = Screen(self.program)
         self.begin(threading.get_ident())
-        self.session.run.engine.loop.root_began()  # Its ops before the next module are no model of bare tensors.
+        # Its ops before the next module are no model of bare tensors.
+        self.session.run.engine.loop.root_began(has_gradients=True)
         atexit.register(self._finish)
 
     def paused(self) -> None:

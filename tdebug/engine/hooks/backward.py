@@ -30,6 +30,7 @@ class BackwardHook:
             return original(outputs, seeds, *rest, **options)
         frame, tracer = user_frame(internals.current_frame(1), state.boundary), None
         with engine.guarded():
+            engine.begin_unseen_step(outputs, frame)
             tracer = self._begin(outputs, seeds, frame)
         if tracer is None:
             return original(outputs, seeds, *rest, **options)

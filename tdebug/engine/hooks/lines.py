@@ -170,6 +170,7 @@ class LineTracer(LineHooks):
     def _has_breakpoint(self, file: str) -> bool:
         return not is_tdebug_file(file) and any(is_file(named, file) for named in self._break_files)
 
+    @internals.outside_compiler
     def _on_call(self, frame: FrameType, theirs: TraceFunction | None) -> Any:
         file, engine = frame.f_code.co_filename, self._engine
         if not (is_model_file(file) or self._has_breakpoint(file)):
@@ -253,6 +254,7 @@ class LineTracer(LineHooks):
 
     # Lines
 
+    @internals.outside_compiler
     def on_event(self, tracer: FrameTracer, frame: FrameType, event: str, argument: Any) -> None:
         engine = self._engine
         if event == "opcode" or not self._is_program():

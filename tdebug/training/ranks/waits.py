@@ -55,7 +55,8 @@ def _standing(recorded: bool) -> Iterator[tuple[Hashable, Lines, list[FrameType]
     for ident, frame in current_frames().items():
         calls = c10d.calls_under_way(frame)
         if calls or (not recorded and ident == threading.main_thread().ident):
-            yield (ident, count, frame.f_lasti, *(lines := lines_of(frame))), lines, calls
+            lines = lines_of(frame)
+            yield (ident, count, c10d.waits_begun(ident), frame.f_lasti, *lines), lines, calls
 
 
 def lines_of(frame: FrameType | None) -> Lines:
