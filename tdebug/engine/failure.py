@@ -35,7 +35,10 @@ def describe_failure(error: BaseException, steps: Steps) -> Failure:
 def locate_failure(engine: Engine, failure: Failure, steps: Steps) -> None:
     """Find the call or node that an exception came from, which has ended the program."""
     recording, inside = engine.recording, {frame.f_code for frame, _ in steps}
-    if BackwardHook.run.__code__ in inside and (node := recording.nodes.get(engine.loop.failed_node or 0)):
+    failed = engine.loop.failed_node
+    if failed is None and failure.cause == "out_of_memory":  # Between nodes, as the latest one's results were added up.
+        failed = next((event.node for event in reversed(recording.events) if event.node), None)
+    if BackwardHook.run.__code__ in inside and (node := recording.nodes.get(failed or 0)):
         failure.node, failure.call = node.id, node.call
     elif inside & {internals.MODULE_CALL, _OP}:
         _descend(recording, failure, [recording.calls[call] for call in recording.top_level[-1:]])
