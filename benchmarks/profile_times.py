@@ -14,7 +14,7 @@ import torch
 from benchmarks.workloads import WORKLOADS
 from tests.support import TDEBUG
 
-ROUNDS = 10
+ROUNDS = 8
 INPUTS = {"resnet": "8x3x224x224", "gpt2": "1x128:i64", "tiny": "8x64"}
 PHASES = ("forward_s", "backward_s")
 
@@ -42,7 +42,7 @@ def turn(process):
 
 
 def compare(name):
-    opened = [*TDEBUG, f"benchmarks/workloads.py:{name}()[0]", "-i", INPUTS[name], "--batch", "--json"]
+    opened = [*TDEBUG, f"benchmarks/workloads.py:{name}()[0]", "-i", INPUTS[name], "--json"]
     plainly = [sys.executable, "-m", __spec__.name, "--plain", name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen(words, **pipes) for words in (plainly, opened, plainly)]

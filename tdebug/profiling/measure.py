@@ -37,9 +37,13 @@ def measure(
     module: nn.Module,
     optimizers: Iterable[torch.optim.Optimizer],
     is_own: bool,
+    alone: bool,
     report: Callable[[str], None],
 ) -> Profile:
-    """`is_own` says that no program depends on the model, so it may be written to, or run with no data."""
+    """`is_own` says that no program depends on the model, so it may be written to, or run with no data.
+
+    `alone` says that no thread of a script's may call a module meanwhile, so the engine's hooks may be lifted.
+    """
     rows, notes = table.parameter_costs(module), list[str]()
     forward: list[Seconds] = []
     backward: list[Seconds] = []
@@ -49,7 +53,7 @@ def measure(
         if not step.hollow:
             census = take_census(step, is_own)
             report("timing the model")
-            forward, backward = timed_runs(step, census.device, alone=is_own)
+            forward, backward = timed_runs(step, census.device, alone)
             allocator_peak = _allocator_peak(step, census) if is_own else None
     except NoRoom:
         if not is_own:

@@ -56,7 +56,8 @@ def _measure(run: Run, snapshot: Snapshot) -> None:
         raise Refusal(f"{root.title} takes an object that it may change, so it was not called again")
     hollow = any(each.is_meta for each in weights)
     step = Step(Rerun(run.engine, snapshot), opened.loss_of if opened else lambda output: None, hollow)
-    profile = measure(step, module, list(run.loop.optimizers), is_own, run.engine.host.report_progress)
+    alone = not run.engine.settings.script
+    profile = measure(step, module, list(run.loop.optimizers), is_own, alone, run.engine.host.report_progress)
     if not opened and profile.peak and root.grad_enabled:
         profile.notes.append("The script's loss is left out: backward starts at the model's outputs.")
     if any(map(internals.is_compiled, module.modules())):
