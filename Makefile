@@ -39,10 +39,11 @@ bench: $(VENV)/ready bench-peers
 
 bench-peers: .venv-peers/ready
 	$(BIN)/python benchmarks/overhead.py --rounds 8 --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/peer_traincheck.py .venv-peers/bin
 
 .venv-peers/ready: $(VENV)/ready
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet torch==2.13.0 transformers nnsight==0.8.1 torchlens==2.36.1
+	.venv-peers/bin/pip install --quiet torch==2.13.0 transformers nnsight==0.8.1 torchlens==2.36.1 traincheck==0.2.0
 	touch $@
 
 screenshots: $(VENV)/ready

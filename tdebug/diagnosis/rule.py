@@ -51,7 +51,7 @@ class Context:
     def require_backward(self) -> None:
         passes = self.index.passes
         if not passes:
-            raise Refusal("there was no backward pass" if self.index.finished else "no backward pass has run")
+            raise Refusal("no backward pass is recorded" if self.index.finished else "no backward pass has run")
         if not all(backward.done for backward in passes):
             raise Refusal("the backward pass has not finished")
 

@@ -48,7 +48,9 @@ class Skimming:
         """None if this call is not to be skimmed."""
         if breakpoints is not self._breakpoints or internals.user_hooks(module):
             return None
-        if call := self.examples.get(_site(module, frame)):  # type: ignore[arg-type]
+        call = self.examples.get(_site(module, frame))  # type: ignore[arg-type]
+        if call and not call.skimmed_after:
+            call.skimmed_after = True
             call.note(SKIMMED)
         return call
 

@@ -68,6 +68,7 @@ class Call(Struct, gc=False):
     opaque: bool = False  # Only its inputs and outputs were recorded.
     incomplete: bool = False  # It was only watched, at least at first, so calls inside it went unrecorded.
     repeat: int | None = None  # The call that repeated this one, to record inside it.
+    skimmed_after: bool = False  # Later calls from its line were skimmed, and so are not in the log.
     notes: tuple[str, ...] = ()
 
     @property

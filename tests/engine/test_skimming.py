@@ -40,7 +40,7 @@ def logged(run):
 def test_only_the_first_calls_from_a_line_are_logged(train, watch):
     model, results = Policy(), []
     run = train(rollout(model, results=results), pause=False, watch=watch)
-    assert len(logged(run)) == LOGGED_CALLS and "skimmed" in logged(run)[-1].notes[-1]
+    assert len(logged(run)) == LOGGED_CALLS and run.text("calls").count("more skimmed") == 1
     run.close()
     assert len(results) == CALLS and results[-1].equal(model(torch.ones(3, 4)))
 

@@ -190,7 +190,7 @@ class CallTree:
         if call.parent is None and call.kind == "module" and calls[top[0]].step != calls[top[-1]].step:
             row.type = f"step {call.step} {row.type}".strip()
         if call.parent is None and call.kind == "module" and not call.grad_enabled:
-            row.type = f"{row.type} no_grad".strip()
+            row.type = f"{row.type} no_grad{', more skimmed' * call.skimmed_after}".strip()
         if outputs := call.outputs():
             stats = outputs[0].summary()
             row.shape, row.std = outputs[0].layout.shape, stats.std if stats else None

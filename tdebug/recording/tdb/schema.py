@@ -115,6 +115,7 @@ class Call(Struct, omit_defaults=True, gc=False):
     notes: tuple[str, ...] = ()
     scales_loss: bool = False
     incomplete: bool = False
+    skimmed_after: bool = False
 
 
 class Projection(Struct, array_like=True, gc=False):
