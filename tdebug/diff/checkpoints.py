@@ -10,7 +10,7 @@ from tdebug.diff.deviation import measure
 from tdebug.diff.difference import Difference
 from tdebug.diff.relations import WeightIndex, explain, same_elements
 from tdebug.diff.tolerances import UserTolerance
-from tdebug.protocol.views import Comparison, Pair
+from tdebug.protocol.comparison import Comparison, Pair
 from tdebug.recording.values import Value, loose_value
 from tdebug.tensors.layout import is_ordinary
 

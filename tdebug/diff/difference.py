@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tdebug.diff.deviation import with_shape
+from tdebug.protocol.comparison import Comparison
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Comparison
 from tdebug.recording.values import Value
 
 

@@ -9,7 +9,7 @@ from tdebug.diff.own_work import OwnWork, float_arguments
 from tdebug.diff.precision import TF32, lowest_precision
 from tdebug.diff.side import Side
 from tdebug.diff.weights import WeightComparison
-from tdebug.protocol.views import WeightDifference
+from tdebug.protocol.comparison import WeightDifference
 from tdebug.recording.log import Call
 from tdebug.recording.values import Value
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdebug.diff.precision import lowest_precision
-from tdebug.protocol.views import Relation
+from tdebug.protocol.comparison import Relation
 from tdebug.recording.values import Value
 from tdebug.tensors.layout import chunks
 

@@ -14,8 +14,9 @@ from tdebug.diff.evidence import Evidence
 from tdebug.diff.side import Side
 from tdebug.diff.tolerances import InheritedError, Limit, UserTolerance, backward_limit, forward_limit, verdict_on
 from tdebug.diff.weights import WeightComparison
+from tdebug.protocol.comparison import Comparison, Pair, WeightDifference, WeightReport
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Comparison, Pair, Phase, WeightDifference, WeightReport
+from tdebug.protocol.views import Phase
 from tdebug.recording.log import Recording
 
 _WORST_FIRST = ("diverges", "unknown", "inherited", "rounding", "same")

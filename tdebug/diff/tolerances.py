@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tdebug.diff.deviation import Deviation
 from tdebug.diff.evidence import Evidence
 from tdebug.diff.precision import FLOAT16_SMALLEST
-from tdebug.protocol.views import Verdict
+from tdebug.protocol.comparison import Verdict
 
 GAIN = 16  # How much a call may amplify the error that comes into it.
 SAME_CODE_GAIN = 32

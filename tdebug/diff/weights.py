@@ -10,7 +10,7 @@ from tdebug.diff.precision import FLOAT16_SMALLEST, FLOAT32, lowest_precision
 from tdebug.diff.relations import Explanation, WeightIndex, explain, same_elements
 from tdebug.diff.side import Side
 from tdebug.diff.weight_pairs import Partner, first_use_order, pair_by_calls
-from tdebug.protocol.views import WeightDifference
+from tdebug.protocol.comparison import WeightDifference
 from tdebug.recording.values import Value, loose_value
 
 _NOT_TRANSPOSED = Explanation("transpose", "lacks a transpose: it equals A's, but A keeps it in the opposite layout")

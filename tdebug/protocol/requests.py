@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
+from tdebug.protocol.comparison import Comparison
 from tdebug.protocol.meaning import EachRow, Prediction, Saliency, WhatIf
 from tdebug.protocol.options import LoadOptions
 from tdebug.protocol.profile import Profile
@@ -19,7 +20,6 @@ from tdebug.protocol.views import (
     CallLink,
     CallRows,
     CallStack,
-    Comparison,
     Diagnosis,
     Evaluation,
     GradientFlow,

@@ -4,7 +4,7 @@ import math
 
 from rich.text import Text
 
-from tdebug.protocol.views import Comparison, Pair, WeightReport
+from tdebug.protocol.comparison import Comparison, Pair, WeightReport
 from tdebug.render import plots
 from tdebug.render.text import DIM, FAULT, GOOD, SUSPECT, TerminalStyle, figure, fit, location, wrap
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rich.text import Text
 
+from tdebug.protocol.comparison import Comparison, RunComparison
 from tdebug.protocol.timeline import Reading
-from tdebug.protocol.views import Comparison, RunComparison
 from tdebug.render import steps
 from tdebug.render.steps import FIGURE_WIDTH, Scale, StepAxis
 from tdebug.render.text import ACCENT, DIM, FAULT, GOOD, GRADIENT, SUSPECT, TerminalStyle, figure, wrap

@@ -1,6 +1,6 @@
 """The one table of actions. Keys, hints, help, the palette and the manual's tables all come from it.
 
-To add a key, add a row here, and a method `action_NAME` to the controller, the console, or the pane of that group.
+To add a key, add a row here, and a method `action_NAME` to `GlobalActions`, the console, or the pane of that group.
 """
 
 from collections.abc import Iterator
@@ -278,7 +278,7 @@ TASKS = {
     "Find a slow layer": "$ profiles. There, a ranks the layers, and m shows the memory.",
     "It hangs": "ctrl+c pauses it, and :stacks shows every thread and rank.",
 }
-GLOBAL = ("General", "Running", "Going back", "The screen")  # The groups that the controller handles.
+GLOBAL = ("General", "Running", "Going back", "The screen")  # The groups that `GlobalActions` handles.
 
 
 def in_groups(*groups: str) -> Iterator[Action]:

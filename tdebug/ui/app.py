@@ -14,7 +14,9 @@ from textual.widgets import Input
 from tdebug.client.debuggee import Debuggee
 from tdebug.render.text import TerminalStyle
 from tdebug.ui import jobcontrol
-from tdebug.ui.controller import ExitReason, MainController, theme_of
+from tdebug.ui.controller import MainController
+from tdebug.ui.follower import ExitReason
+from tdebug.ui.global_actions import GlobalActions, theme_of
 from tdebug.ui.keyboard import Keyboard
 from tdebug.ui.palette import palette_entries
 from tdebug.ui.widgets import AsciiOnly
@@ -33,7 +35,8 @@ class DebuggerApp(App[ExitReason]):
         self._ascii_filters = [AsciiOnly()] if terminal.ascii else []
         self._first_commands = commands
         self.controller = MainController(self, debuggee, terminal, self._run_on_loop, can_relaunch)
-        self.keyboard = Keyboard(self, self.controller)
+        self.global_actions = GlobalActions(self, debuggee, self.controller)
+        self.keyboard = Keyboard(self, self.controller, self.global_actions)
 
     @property
     def settled(self) -> bool:
@@ -71,7 +74,7 @@ class DebuggerApp(App[ExitReason]):
 
     async def action_quit(self) -> None:
         """Textual's own Ctrl-Q, which works in a prompt or the palette."""
-        self.controller.action_quit()
+        self.controller.quit()
 
     def _run_on_loop(self, work: Callable[[], object]) -> None:
         """Any thread may call this."""

@@ -10,6 +10,7 @@ from textual.app import App
 from tdebug.ui import actions
 from tdebug.ui.controller import MainController
 from tdebug.ui.dialogs import KeyDialog
+from tdebug.ui.global_actions import GlobalActions
 from tdebug.ui.panes.base import Pane
 
 _MOVING_KEYS = actions.keys_of("Moving")
@@ -18,8 +19,8 @@ _MOVING_KEYS = actions.keys_of("Moving")
 class Keyboard:
     """Textual's bindings are not used: with them, a key can arrive before the dialog that the last key opened."""
 
-    def __init__(self, app: App[Any], controller: MainController) -> None:
-        self._app, self._controller = app, controller
+    def __init__(self, app: App[Any], controller: MainController, global_actions: GlobalActions) -> None:
+        self._app, self._controller, self._global_actions = app, controller, global_actions
         self._waiting: deque[str] = deque()
         workspace = self._workspace = controller.workspace
         workspace.calls_box.on_clicked, workspace.detail_box.on_clicked = self._click_calls, self._click_detail
@@ -27,7 +28,7 @@ class Keyboard:
         workspace.source_box.on_clicked = self._click_source
         workspace.source_box.on_scrolled = partial(self._wheel, workspace.source)
         workspace.detail_box.on_scrolled = lambda lines: self._wheel(workspace.detail, lines)
-        controller.console.log.on_clicked = lambda x, y: controller.action_prompt("console")
+        controller.console.log.on_clicked = lambda x, y: controller.open_prompt("console")
 
     @property
     def idle(self) -> bool:
@@ -89,12 +90,12 @@ class Keyboard:
         return timing in ("now", "in_order") or self._controller.cursor_is_placed
 
     def press(self, key: str) -> None:
-        """Arrow keys go to the pane with the focus, and letters to the pane that is showing, or else the controller."""
+        """Arrow keys go to the pane with the focus, and letters to the pane that is showing, if it wants them."""
         pane = self._workspace.focused if key in _MOVING_KEYS else self._workspace.detail
         if action := actions.find(key, pane.name, "Moving", mode=pane.mode):
             action.perform(pane, key)
         elif action := actions.find(key, *actions.GLOBAL):
-            action.perform(self._controller, key)
+            action.perform(self._global_actions, key)
         if action and action.name != "command":  # A command's result brings its own refresh.
             self._repaint()
 
@@ -109,7 +110,7 @@ class Keyboard:
         if 0 <= y < cursor.height:
             calls.move_to(cursor.top + y)
             if x == 0:  # The column of breakpoints.
-                self._controller.action_toggle_breakpoint()
+                self._global_actions.action_toggle_breakpoint()
             elif cursor.top + y == cursor.row:
                 calls.action_open()
         self._repaint()
@@ -119,13 +120,13 @@ class Keyboard:
         self._controller.close_prompt()
         self._workspace.source.click(x, y)
         if x == 0 and y >= 0:
-            self._controller.action_toggle_breakpoint()
+            self._global_actions.action_toggle_breakpoint()
         self._repaint()
 
     def _click_detail(self, x: int, y: int) -> None:
         self._controller.close_prompt()
         if y < 0 and (tab := self._workspace.tab_at(x)):
-            self._controller.show(tab)
+            self._global_actions.show(tab)
         else:
             self._workspace.detail_focused = True
             self._workspace.detail.click(x, y)

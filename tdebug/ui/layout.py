@@ -14,17 +14,17 @@ SHORT_SCREEN = 30  # With fewer rows, the small box and the console fold to one 
 
 class ScreenLayout:
     def __init__(self, workspace: Workspace, console: ConsoleBox) -> None:
-        self._workspace, self._console = workspace, console
+        self.workspace, self.console = workspace, console
         self.header, self.footer = Panel("header", boxed=False), Panel("footer", boxed=False)
         self._left = Vertical(workspace.calls_box, workspace.source_box)
         self.zoomed = False
 
     def widgets(self) -> list[Widget]:
-        body = Horizontal(self._left, self._workspace.detail_box, id="body")
-        return [self.header, body, self._console.log, self._console.line, self.footer]
+        body = Horizontal(self._left, self.workspace.detail_box, id="body")
+        return [self.header, body, self.console.log, self.console.line, self.footer]
 
     def arrange(self, width: int, height: int) -> None:
-        workspace, console = self._workspace, self._console
+        workspace, console = self.workspace, self.console
         self._left.display = not (workspace.fills_screen or (self.zoomed and workspace.detail_focused))
         workspace.detail_box.display = workspace.fills_screen or workspace.detail_focused or not self.zoomed
         large, small = workspace.calls_box, workspace.source_box
@@ -43,11 +43,11 @@ class ScreenLayout:
         self.footer.show(Content([Text.assemble(" ", hint_line(self._hints(), width - 1))]))
 
     def _hints(self) -> list[actions.Hint]:
-        if self._console.is_open:
-            return actions.hints(self._console.mode, "Console")
-        mode = "live" if self._workspace.following_run else "past" if self._workspace.in_past else ""
-        by_line = actions.hints("line") if self._workspace.source_is_large and mode != "live" else []
+        if self.console.is_open:
+            return actions.hints(self.console.mode, "Console")
+        mode = "live" if self.workspace.following_run else "past" if self.workspace.in_past else ""
+        by_line = actions.hints("line") if self.workspace.source_is_large and mode != "live" else []
         general = actions.hints("footer")
         # Help and quit come first in any case.
-        own = [] if mode == "live" else actions.hints(self._workspace.kind_of_stop)
+        own = [] if mode == "live" else actions.hints(self.workspace.kind_of_stop)
         return actions.hints(mode) + general[:2] + by_line + own[:6] + general[2:] + own[6:]

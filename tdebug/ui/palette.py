@@ -17,7 +17,7 @@ def palette_entries(controller: MainController, keyboard: Keyboard) -> Iterator[
     key_of = {action.name: action.keys for action in general if action.name in COMMANDS}
     for command in ALL_COMMANDS:
         if command.syntax.usage:
-            run = partial(controller.action_prompt, "console", f"{command.name} ")
+            run = partial(controller.open_prompt, "console", f"{command.name} ")
         elif command.name in key_of:
             run = partial(keyboard.press, key_of[command.name])
         else:

@@ -12,7 +12,7 @@ from tdebug.protocol import requests
 from tdebug.protocol.options import Refusal
 from tdebug.render.text import TerminalStyle, printable
 from tdebug.ui.app import DebuggerApp
-from tdebug.ui.controller import ExitReason
+from tdebug.ui.follower import ExitReason
 
 EXIT_SECONDS = 2
 REPEATED_LINES = 20

@@ -57,6 +57,7 @@ class Workspace:
         self.following_run: Pane[Any] | None = None  # While a script runs, this takes the chosen pane's place.
         self.detail_focused = False
         self.source_is_large = False  # It then has the room of the calls, and their arrow keys.
+        self.source_grew = False  # By itself, at a line. It then shrinks again at a module.
         self.worker = Worker(post, on_idle=self._draw_next)
         self._stale: list[Panel] = []
         self._unread_is_marked = False

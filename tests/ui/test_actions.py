@@ -21,7 +21,7 @@ def test_every_action_has_its_method_and_an_argument_for_each_key(screen):
     owners = {pane.name: [pane] for pane in panes} | {"Moving": panes, "Console": [controller.console]}
     for group, listed in actions.ACTIONS.items():
         for action in listed:
-            for owner in [controller] if group in actions.GLOBAL else owners[group]:
+            for owner in [screen.app.global_actions] if group in actions.GLOBAL else owners[group]:
                 assert callable(getattr(owner, f"action_{action.name}"))
             assert len(action.arguments) in (0, len(action.keys.split()))
 

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from tdebug.protocol import requests, wire
+from tdebug.protocol.comparison import Comparison, Pair, RunComparison
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Comparison, Diagnosis, Finding, Pair, RunComparison, SkippedCheck
+from tdebug.protocol.views import Diagnosis, Finding, SkippedCheck
 from tests.support import eventually
 from tests.ui import sample
 
@@ -88,7 +89,7 @@ def test_diff(tiny, screen, golden, monkeypatch):
     ]
     replies = {requests.ReadComparison: Comparison(pairs[1], pairs, []), requests.ReadPair: tensors}
     answer_with(monkeypatch, screen, replies)
-    screen.app.call_from_thread(screen.app.controller.show, screen.workspace.diff)
+    screen.app.call_from_thread(screen.app.global_actions.show, screen.workspace.diff)
     golden("diff", screen.press("z").press(".").box("detail"))
 
 
@@ -104,7 +105,7 @@ def test_diff_of_two_runs(screen, golden, monkeypatch):
     shared = {"first": 20, "last": 59, "offset": 20, "unknown_steps": 0, "first_unknown": None}
     runs = RunComparison(verdict="diverges", causes=["data"], losses=losses, agreement=agreement, **shared)
     answer_with(monkeypatch, screen, {requests.ReadComparison: Comparison(first, [], [], runs=runs)})
-    screen.app.call_from_thread(screen.app.controller.show, screen.workspace.diff)
+    screen.app.call_from_thread(screen.app.global_actions.show, screen.workspace.diff)
     golden("diff-runs", screen.press("z").press("d", "down", "enter").box("detail"))
 
 

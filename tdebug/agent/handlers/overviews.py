@@ -6,9 +6,10 @@ from tdebug.agent.views.graph import graph_rows
 from tdebug.agent.views.tensors import tensor_info
 from tdebug.diff import Difference
 from tdebug.protocol import requests
+from tdebug.protocol.comparison import Comparison
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.tensors import TensorInfo
-from tdebug.protocol.views import FINDING_KINDS, Comparison, Diagnosis, GradientFlow, GraphRows, SkippedCheck
+from tdebug.protocol.views import FINDING_KINDS, Diagnosis, GradientFlow, GraphRows, SkippedCheck
 
 _OF_RANKS = "this process only started the ranks; run --check reports on them in full"
 

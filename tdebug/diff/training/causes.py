@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy
 
 from tdebug.diff.training.overlap import DATA, RESULTS, WEIGHTS, Flags, Overlap, first_set
-from tdebug.protocol.views import Cause
+from tdebug.protocol.comparison import Cause
 from tdebug.recording.steps import GENERATORS
 
 _OWNERS = {"torch": "torch on the CPU", "device": "torch on the device", "numpy": "NumPy", "python": "Python"}

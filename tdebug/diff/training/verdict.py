@@ -5,8 +5,8 @@ import numpy
 from tdebug.diff.difference import Difference
 from tdebug.diff.training.causes import Parting, explain, of_weights, owners
 from tdebug.diff.training.overlap import DATA, WEIGHTS, Overlap, RunSteps, line_up
+from tdebug.protocol.comparison import Comparison, Pair, RunComparison
 from tdebug.protocol.timeline import Reading
-from tdebug.protocol.views import Comparison, Pair, RunComparison
 from tdebug.recording.tdb import Scene
 
 POINTS = 512

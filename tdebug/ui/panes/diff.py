@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from rich.text import Text
 
 from tdebug.protocol import requests
+from tdebug.protocol.comparison import Comparison
 from tdebug.protocol.options import Refusal
-from tdebug.protocol.views import Comparison
 from tdebug.render import pictures, tensors, two_runs
 from tdebug.render.comparison import divergence, error_plot, pair_heading, pair_row
 from tdebug.render.text import DIM, fit, flow, wrap

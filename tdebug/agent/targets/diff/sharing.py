@@ -28,8 +28,8 @@ from tdebug.diff.relations import same_elements
 from tdebug.diff.weight_pairs import pair_by_calls, pair_by_name
 from tdebug.engine.capture.state_guard import ModuleStateGuard
 from tdebug.loading import Loaded, float_dtype, load, run_setup, some, user_code
+from tdebug.protocol.comparison import WeightReport
 from tdebug.protocol.options import LoadOptions
-from tdebug.protocol.views import WeightReport
 from tdebug.recording import tdb
 from tdebug.recording.log import Call, Recording
 from tdebug.recording.structure import rebuild, tensors_in, values_in

@@ -21,10 +21,10 @@ from tdebug.agent.targets.diff.sharing import Receiver, SideName, starting_tenso
 from tdebug.agent.targets.embedded import Unattended
 from tdebug.agent.targets.model import as_module, run_model
 from tdebug.loading import load
+from tdebug.protocol.comparison import WeightReport
 from tdebug.protocol.folders import ProgramFolder
 from tdebug.protocol.launch import Launch
 from tdebug.protocol.options import LoadOptions, Refusal
-from tdebug.protocol.views import WeightReport
 from tdebug.recording import tdb
 from tdebug.tensors import devices
 from tdebug.tensors.internals import Quiet
