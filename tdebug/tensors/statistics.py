@@ -75,8 +75,13 @@ class Norms:
     def _add(self, pairs: list[tuple[int, Tensor]]) -> None:
         keys, parts = zip(*pairs)
         self._keys += keys
-        widened = list(parts) if parts[0].itemsize > 1 else [part.float() for part in parts]
-        self._vectors.append(torch.stack(internals.norms(widened)))
+        if parts[0].itemsize == 1:
+            alike = [part.float() for part in parts]
+        elif parts[0].is_cpu and parts[0].dtype is torch.float32:
+            alike = [part if part.numel() <= DOT_CHUNK else _with_same_norm(part) for part in parts]
+        else:
+            alike = list(parts)
+        self._vectors.append(torch.stack(internals.norms(alike)))
 
     def totals(self) -> list[Tensor]:
         """The joint norm for each device and dtype."""
@@ -91,6 +96,13 @@ class Norms:
         for key, number in zip(self._keys, numbers):
             found[key] = math.hypot(found[key], number) if key in found else number
         return found
+
+
+def _with_same_norm(tensor: Tensor) -> Tensor:
+    """A short one, if that is easy. On a CPU, dot products take half the time of torch's norm, and keep more digits."""
+    if not (tensor := in_memory_order(tensor)).is_contiguous():
+        return tensor
+    return torch.stack([torch.dot(run, run) for run in tensor.view(-1).split(QUICK_CHUNK)]).sqrt()
 
 
 def norms_by_device(tensors: list[Tensor]) -> list[Tensor]:
@@ -133,14 +145,15 @@ def summarize_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[Stat
         wide = narrow.astype(numpy.float64)
         totals, squares = (numpy.add.reduceat(values, bounds)[::2].tolist() for values in (wide, wide * wide))
         zeros = numpy.diff(numpy.flatnonzero(narrow == 0).searchsorted(bounds))[::2].tolist()
-    rows = zip(runs, extremes_of_runs(memory, runs), totals, squares, zeros)
+    rows = zip(runs, _extremes_between(narrow, bounds), totals, squares, zeros)
     return [_of_sums(size, *ends, total, square, zero) for (_, size), ends, total, square, zero in rows]
 
 
 def extremes_of_runs(memory: memoryview, runs: list[tuple[int, int]]) -> list[tuple[float, float]]:
-    if not runs:
-        return []
-    narrow, bounds = _with_bounds(memory, runs)
+    return _extremes_between(*_with_bounds(memory, runs)) if runs else []
+
+
+def _extremes_between(narrow: Any, bounds: Any) -> list[tuple[float, float]]:
     with numpy.errstate(all="ignore"):
         return list(zip(*(end.reduceat(narrow, bounds)[::2].tolist() for end in (numpy.minimum, numpy.maximum))))
 

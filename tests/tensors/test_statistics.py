@@ -197,3 +197,21 @@ def test_the_ends_of_uint64_are_exact():
     assert (stats.min, stats.max) == (2**63 + 5, 2**64 - 1)
     assert statistics.summarize(tensor[::2]).std == pytest.approx(2**0.5)
     assert [statistics.locate(tensor, stats, end) for end in ("min", "max")] == [[2], [1]]
+
+
+@pytest.mark.parametrize("view", [lambda x: x, torch.t, lambda x: x[:, ::2], lambda x: x[:1].expand(2000, -1)])
+def test_the_norms_of_large_and_small_tensors_together(view, device):
+    torch.manual_seed(0)
+    tensors = [view(torch.randn(2000, 1100).to(device) + 3), torch.randn(5).to(device)]
+    norms = statistics.Norms(enumerate(tensors))
+    expected = [numpy.linalg.norm(tensor.cpu().double().numpy()) for tensor in tensors]
+    is_quick = device == "cpu" and layout.in_memory_order(tensors[0]).is_contiguous()
+    found = norms.by_key(devices.read_numbers(norms.scalars()))
+    assert list(found.values()) == pytest.approx(expected, rel=1e-5 if is_quick else 5e-3)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_one_bad_element_spoils_the_norm_of_a_large_tensor(bad):
+    tensor = torch.ones(2 * statistics.QUICK_CHUNK + 1)
+    tensor[-1] = bad
+    assert str(statistics.norms_by_device([tensor])[0].item()) == str(abs(bad))
