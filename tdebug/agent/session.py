@@ -118,7 +118,7 @@ class Session(Host):
         self.target.resumed()
 
     def module_entered(self, call: Call) -> None:
-        self._latest = call.name or call.title
+        self._latest = call.title
         self.program.note_position(f"in or after the call of {self._latest}, at {call.file}:{call.line}")
 
     def report_progress(self, activity: str) -> None:

@@ -37,7 +37,7 @@ def locate_failure(engine: Engine, failure: Failure, steps: Steps) -> None:
     recording, inside = engine.recording, {frame.f_code for frame, _ in steps}
     failed = engine.loop.failed_node
     if failed is None and failure.cause == "out_of_memory":  # Between nodes, as the latest one's results were added up.
-        failed = next((event.node for event in reversed(recording.events) if event.node), None)
+        failed = _latest_node(recording)
     if BackwardHook.run.__code__ in inside and (node := recording.nodes.get(failed or 0)):
         failure.node, failure.call = node.id, node.call
     elif inside & {internals.MODULE_CALL, _OP}:
@@ -45,6 +45,13 @@ def locate_failure(engine: Engine, failure: Failure, steps: Steps) -> None:
         last = recording.get(failure.call)
         if last and last.kind == "op" and _OP not in inside:
             failure.call = last.parent  # That op's exception was caught, and this is another.
+
+
+def _latest_node(recording: Recording) -> int | None:
+    """Of the latest backward pass, if any of its nodes has run."""
+    node = recording.nodes.get(next((event.node for event in reversed(recording.events) if event.node), 0))
+    latest = recording.latest_pass()
+    return node.id if node and latest and latest.id in node.flows else None
 
 
 def note_failure(engine: Engine, failure: Failure, steps: Steps) -> StopPoint:

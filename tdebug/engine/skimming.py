@@ -1,7 +1,7 @@
 """Chooses the root calls that are skimmed: not logged, unless they raise or return something that is not finite.
 
 An RL rollout or an evaluation makes the same small call many times, and logging it would cost more than the call.
-A call is skimmed only if it leaves no trace, so a snapshot that is taken after it is as good as one from before.
+Calls are skimmed only after one that left no trace, so that a snapshot taken after a call can stand for one before.
 """
 
 import math

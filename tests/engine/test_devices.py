@@ -103,6 +103,21 @@ def test_a_full_device_gets_a_post_mortem_and_a_file(train, sim, tmp_path, recor
     assert tdb.load(f"{tmp_path}/full.tdb", MIB).recording.failure.cause == "out_of_memory"
 
 
+def test_a_pass_that_has_no_memory_to_begin_is_not_put_down_to_the_pass_before(train):
+    model = nn.Linear(2, 2)
+
+    def refuse(gradient):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def script():
+        model(torch.ones(2)).sum().backward()
+        model.bias.register_hook(refuse)
+        model.bias.backward(torch.ones(2))
+
+    failure = train(script, pause=False, record=True).session.recording.failure
+    assert (failure.cause, failure.node, failure.call) == ("out_of_memory", None, None)
+
+
 @pytest.mark.parametrize("record", [False, True])
 @pytest.mark.parametrize(("ids", "labels", "culprit"), [([1, 12], [0, 1], "12"), ([1, 2], [0, 7], "7")])
 def test_a_failed_device_gets_a_post_mortem_and_a_file(train, sim, tmp_path, record, ids, labels, culprit):

@@ -22,13 +22,17 @@ _DIGESTED = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 class Digests:
     """The norms are seldom read, and a small output is quicker to copy. So its norm is taken only when it is read."""
 
-    def __init__(self, are_taken: bool = True, may_copy: bool = True) -> None:
-        self._are_taken, self._room = are_taken, COPIED_BYTES if may_copy else 0
+    def __init__(self) -> None:
+        self._are_taken, self._room = True, COPIED_BYTES
         self._kept: list[tuple[int, Tensor | bytearray | Value, int]] = []
         self.device_bytes = 0
 
     def __len__(self) -> int:
         return len(self._kept)
+
+    def economize(self, are_taken: bool) -> None:
+        """For a step with many root calls: copy no output, and perhaps take no norm either."""
+        self._are_taken, self._room = are_taken, 0
 
     def add(self, module: nn.Module, output: Tensor, recorded: Value | None = None) -> None:
         if not self._are_taken:

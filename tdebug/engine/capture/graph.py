@@ -49,7 +49,8 @@ class GraphTracer:
         self._leaf_nodes: dict[int, TracedNode] = {}  # By the tensor's id.
         self.leaves: dict[int, Tensor] = {}  # By the node's id.
         self.functions: dict[int, Any] = {}  # They keep activations alive, so they are held briefly.
-        self.unrecorded: set[int | None] = set()  # Calls whose nodes are left alone. None is the code between roots.
+        self.unrecorded: set[int] = set()  # Calls whose nodes are left alone.
+        self.ignores_loss = False  # Whether the nodes made between roots are too.
         self.step = step
 
     def mark(self, running: Call | None) -> int:
@@ -227,7 +228,7 @@ class GraphTracer:
             return None, True
         marked = calls[place]
         owner = self._recording.get(marked.id) if marked else None
-        return owner, (owner.id if owner else None) in self.unrecorded
+        return owner, owner.id in self.unrecorded if owner else self.ignores_loss
 
     def _untraced_op(self, function: Any, parent: Call | None, value: Value) -> Call:
         """A row for what the function mode does not see: a custom Function, a scripted or compiled function."""

@@ -206,9 +206,6 @@ class Snapshots:
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._kept)
 
-    def __len__(self) -> int:
-        return len(self._kept)
-
     def of(self, root: Call) -> Snapshot | None:
         """That of a root call, if it is the latest."""
         return self._kept[-1] if self._kept and self._kept[-1].call is root else None
@@ -229,13 +226,16 @@ class Snapshots:
     def add(self, snapshot: Snapshot) -> None:
         # Without gradients, digests only name a NaN's module if the call does not repeat.
         if len(self._kept) >= DIGESTED_CALLS:
-            snapshot.digests = Digests(are_taken=snapshot.call.grad_enabled, may_copy=False)
+            snapshot.digests.economize(are_taken=snapshot.call.grad_enabled)
         self._kept.append(snapshot)
         self._nbytes += snapshot.nbytes
 
     def make_room(self, module: nn.Module, inputs: Any) -> list[Snapshot]:
         """Before another root call: move older ones off their devices, and return those that are to be dropped."""
-        doomed = self._free_devices(module, inputs)
+        if not self._kept:
+            return []
+        with internals.Quiet():
+            doomed = self._free_devices(module, inputs)
         # Several go at once, because their checks must be read first, and that waits for the device.
         excess = len(self._kept) - COUNT_LIMIT if len(self._kept) >= 2 * COUNT_LIMIT else 0
         nbytes = self._nbytes

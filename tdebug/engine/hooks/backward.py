@@ -58,8 +58,8 @@ class BackwardHook:
         if frame is not None:
             backward_pass.file, backward_pass.line = frame.f_code.co_filename, frame.f_lineno
         backward_pass.step = engine.loop.step
-        ignores_loss = recorder.tracker.watching and not (engine.settings.watch or controller.may_stop_in_backward)
-        (recorder.graph.unrecorded.add if ignores_loss else recorder.graph.unrecorded.discard)(None)
+        wants_loss = engine.settings.watch or controller.may_stop_in_backward
+        recorder.graph.ignores_loss = recorder.tracker.watching and not wants_loss
         with internals.Quiet():
             for output, seed in zip(outputs, seeds):
                 if isinstance(output, Tensor) and seed is not None and (value := recorder.operand(output)).edge:

@@ -154,12 +154,9 @@ class ModuleHooks:
         engine = self._engine
         engine.begin_top_level(frame)
         repeatable = engine.settings.watch and not tree.collective and (engine.in_past or not engine.replaying)
-        if repeatable and engine.snapshots:
-            with internals.Quiet():
-                doomed = engine.snapshots.make_room(module, (args, kwargs))
-            if doomed:
-                engine.notify(frame, Observer.history_expires)
-                engine.snapshots.drop(doomed)
+        if repeatable and (doomed := engine.snapshots.make_room(module, (args, kwargs))):
+            engine.notify(frame, Observer.history_expires)
+            engine.snapshots.drop(doomed)
         breakpoint_modules = engine.begin_root(tree)
         watched = breakpoint_modules is not None
         active = self._push(state, tree, None, None, module, args, kwargs, frame, watched)
