@@ -81,9 +81,12 @@ def _lacking(index: DataflowIndex, needs: Needs) -> str:
         return "the oldest calls are no longer in the recording"
     if needs is Needs.RESULTS:
         return ""
-    if names := {call.title: None for call in index.modules if _hides_ops(call)}:
-        return f"the ops inside {listing(list(names))} were not recorded (see --record and --eager)"
-    return ""
+    if not (hiding := [call for call in index.modules if _hides_ops(call)]):
+        return ""
+    names = listing(list({call.title: None for call in hiding}))
+    if all(call.incomplete for call in hiding):
+        return f"the ops inside {names} were not recorded: tdebug run --check, or --record, looks at them"
+    return f"the ops inside {names} were not recorded (see --record and --eager)"
 
 
 def _hides_ops(call: Call) -> bool:

@@ -105,15 +105,17 @@ def finding_notice(finding: Finding, width: int) -> list[Text]:
     return flow(finding_title(finding), width) + wrap(finding.message, width, indent="  ")
 
 
-def finding_lines(finding: Finding, width: int, unfolded: bool = False) -> list[Text]:
+def finding_lines(finding: Finding, width: int, unfolded: bool = False, height: int | None = None) -> list[Text]:
+    """If the details would push the fix past `height` lines, it comes before them."""
     lines = flow(finding_title(finding), width)
     if finding.source:
         source = Text.assemble(("  │ ", DIM), highlight(finding.source)[0])
         source.truncate(width, overflow="ellipsis")
         lines.append(source)
     lines += wrap(finding.message, width, indent="  ")
-    lines += [line for detail in finding.details for line in wrap(detail, width, DIM, "    ")]
-    lines += wrap(f"Fix: {finding.hint}", width, GOOD, "  ") if finding.hint else []
+    details = [line for detail in finding.details for line in wrap(detail, width, DIM, "    ")]
+    fix = wrap(f"Fix: {finding.hint}", width, GOOD, "  ") if finding.hint else []
+    lines += fix + details if height and len(lines + details + fix) > height else details + fix
     if finding.consequences and not unfolded:
         kinds = ", ".join(dict.fromkeys(other.kind for other in finding.consequences))
         lines += wrap(f"▸ it also causes: {kinds}", width, DIM, "  ")
@@ -139,16 +141,16 @@ def nothing_found(diagnosis: Diagnosis, width: int, ending: str = ".") -> list[T
         lines = wrap(f"? Nothing wrong was found by the checks that ran{ending}", width, SUSPECT)
     else:
         lines = wrap(f"✓ Nothing wrong was found{ending}", width, GOOD)
-    if diagnosis.checked:
-        lines += wrap(f"Looked for: {', '.join(diagnosis.checked)}.", width, DIM, "  ")
-    return lines + skipped_lines(diagnosis, width)
+    lines += skipped_lines(diagnosis, width)
+    return lines + (wrap(f"Looked for: {', '.join(diagnosis.checked)}.", width, DIM, "  ") if diagnosis.checked else [])
 
 
 def skipped_lines(diagnosis: Diagnosis, width: int) -> list[Text]:
     """The checks that did not run, grouped by the reason."""
     kinds: dict[str, list[str]] = {}
+    found = {each.kind for finding in diagnosis.findings for each in [finding, *finding.consequences]}
     for check in diagnosis.skipped:
-        kinds.setdefault(check.reason, []).append(check.kind)
+        kinds.setdefault(check.reason, []).append(f"any other {check.kind}" if check.kind in found else check.kind)
     sentences = [f"Not checked: {', '.join(names)} ({reason.removesuffix('.')})." for reason, names in kinds.items()]
     return [line for sentence in sentences for line in wrap(sentence, width, SUSPECT, "  ")]
 

@@ -116,6 +116,8 @@ def curve(metric: RunMetric, name: str, readings: list[Reading], axis: StepAxis,
     labels = [Text(fit(title, room).rstrip(), "bold" if height > 1 else ""), *(Text() for _ in range(height - 1))]
     if scale.log and len(title) + 4 <= room:
         labels[0].append(" log", f"not bold {DIM}")
+    if height > 2 and axis.last - axis.first >= axis.columns:  # Or the scale's low end would read as the least figure.
+        labels[0].append(" peaks" if labels[0].cell_len + 6 <= room else "", f"not bold {DIM}")
     if height > 2:
         labels[1], labels[-1] = (Text(f"{name} {look.written(end)}".rjust(room), DIM) for name, end in _ends(scale))
     at_cursor = [_figure_at_cursor(readings, axis, look.written), *[None] * (height - 1)]

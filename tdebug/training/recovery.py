@@ -130,7 +130,8 @@ class Recovery(Observer):
         if update != self._update or self._searching or not (loop.step_finished or self._applied):
             return f"The update under way will be dropped, and the run will go on from {state}."
         self._restore()
-        return f"The run now has {state}" + ("." if self._applied else ", and the pending update will be dropped.")
+        pending = "" if self._applied else ", and the pending update will be dropped"
+        return f"The run now has {state}{pending}. Its data and its count of steps go on from here."
 
     def _restore(self) -> None:
         order = self._order

@@ -7,17 +7,20 @@ import numpy
 import torch
 from torch import Tensor
 
-from tdebug.diagnosis.rules.loop.loss_spike import Crossing, Evidence, Mover, Spike
+from tdebug.diagnosis.rules.loop.loss_spike import Crossing, Evidence, Mover, Outlier, Spike
 from tdebug.engine.engine import Engine
 from tdebug.engine.replay.player import EarlierWeights, measure
 from tdebug.engine.replay.tape import Tape
 from tdebug.protocol.options import Refusal
 from tdebug.protocol.timeline import LayerMetric
 from tdebug.recording.gradients import gradient_of
+from tdebug.tensors.layout import is_ordinary
+from tdebug.tensors.statistics import summarize
 from tdebug.training.keeping import KeptStep
 from tdebug.training.layers import LayerTable
 
 RECENT_SAMPLES = 12
+OUTLIER_RATIO = 10
 # What each figure is called, and the multiple of its usual at which it has moved. A cause comes before its effects.
 _MOVES: dict[LayerMetric, tuple[str, float]] = {
     "weight": ("norm", 1.5),
@@ -64,6 +67,21 @@ def experiment(
     state, earlier = alike[-1]
     that_batch_now, then = figure(earlier, weights), EarlierWeights(state)
     evidence.crossing = Crossing(earlier.step, figure(tape, then), that_batch_now, figure(earlier, then))
+    evidence.outlier = _outlier(tape, earlier)
+
+
+def _outlier(tape: Tape, earlier: Tape) -> Outlier | None:
+    """The first of the batch's tensors of floats that is far larger than it was. Tapes of one line list them alike."""
+    if len(tape.constants) != len(earlier.constants):
+        return None
+    for kept in zip(tape.constants.values(), earlier.constants.values()):
+        now, then = (each.read() for each in kept)
+        alike = all(is_ordinary(each) and each.is_floating_point() for each in (now, then))
+        if alike and now.shape[:1] == (tape.batch_size,) and now.shape[1:] == then.shape[1:]:
+            large, usual = (max(-(stats.min or 0), stats.max or 0) for stats in map(summarize, (now, then)))
+            if 0 < OUTLIER_RATIO * usual < large:
+                return Outlier(list(now.shape), large, usual)
+    return None
 
 
 def _worst_row(size: int, figure: Callable[[Callable[[Tensor], Tensor]], float]) -> tuple[int, float] | None:

@@ -143,7 +143,7 @@ ACTIONS: dict[str, list[Action]] = {
             "",
             "in_order",
         ),
-        Action("tab", "switch_focus", "move the arrow keys to the other box", {"footer": "pane", "origin": "focus"}),
+        Action("tab", "switch_focus", "move the arrow keys to the other box", {"footer": "pane"}),
         Action("z", "zoom", "zoom to full screen, or back", {"footer": "zoom"}),
         Action(
             "0",
@@ -271,7 +271,7 @@ TASKS = {
     "Fix an exception": "c runs to it, and 5 explains it. K goes to the caller, and p a line back.",
     "See shapes": "space runs a layer, and x a line. 0 shows the source with each line's tensors.",
     "Find a NaN": "c stops at it, and 5 names the op. In pane 1, o shows where a tensor came from.",
-    "It does not learn": "Under tdebug run, c trains. 7 plots it, and 5 lists the loop's faults.",
+    "It does not learn": "tdebug run --check --steps 200 finds the most. Here, c trains and 7 plots it.",
     "Undo a loss spike": ":catch loss-spike on, then c. S drops the update. In pane 7, enter rewinds.",
     "Read attention": ":until and the module's name, then :map attention. In pane 2, w zooms to a head.",
     "See a prediction": "c, then :topk. :saliency shows what drove it, and :whatif tries an edit.",
@@ -295,9 +295,14 @@ def find(key: str, *groups: str, mode: str = "") -> Action | None:
     return next(matches, None)
 
 
-def hints(mode: str, group: str = "") -> list[Hint]:
-    """The hints of one mode: those of its own group first."""
-    return [(action.key_label, action.hints[mode]) for action in in_groups(group, *GLOBAL) if mode in action.hints]
+def hints(mode: str, group: str = "", focused: bool = True) -> list[Hint]:
+    """The hints of one mode: those of its own group first. Without the focus, a box gets no arrow key and no Enter."""
+    elsewhere = set() if focused else keys_of("Moving")
+    return [
+        (("tab " if elsewhere & set(action.keys.split()) else "") + action.key_label, action.hints[mode])
+        for action in in_groups(group, *GLOBAL)
+        if mode in action.hints
+    ]
 
 
 def help_rows(group: str) -> list[tuple[list[str], str]]:

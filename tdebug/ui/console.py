@@ -42,7 +42,7 @@ class ConsoleBox:
         self.log.on_scrolled = self._scroll
         self.mode: PromptMode = "console"
         self.is_open = False
-        self.new_lines = 0  # The log grows to show these last lines, until the user moves on.
+        self.new_lines = 0  # The log grows to show these last lines. When the user moves on, they are dimmed.
         self._lines: list[Text] = []
         self._history = History()
         self._lines_back = 0
@@ -59,7 +59,10 @@ class ConsoleBox:
     def paint(self) -> None:
         end = len(self._lines) - self._lines_back
         self._sign.show(Content([Text(f" {'…' if self._draft else _SIGNS[self.mode]}", f"bold {ACCENT}")]))
-        self.log.show(Content([Text.assemble(" ", line) for line in self._lines[max(0, end - self.log.room[1]) : end]]))
+        first_new = 0 if self.is_open or self._lines_back else len(self._lines) - self.new_lines
+        shown = range(max(0, end - self.log.room[1]), end)
+        lines = [Text(self._lines[n].plain, DIM) if n < first_new else self._lines[n] for n in shown]
+        self.log.show(Content([Text.assemble(" ", line) for line in lines]))
 
     def offer(self, typed: str, choices: list[str]) -> None:
         """Complete the line as far as the choices agree, and list them."""

@@ -137,7 +137,7 @@ class MainController:
         if command.name == "continue" and asks and stop and stop.remedies and stop.remedies.urgent:
             self._ask_before_nan(stop.remedies)
             return
-        if not by_key:
+        if not by_key or command.name == "restart":  # The last run's fault must not look like this one's.
             self.console.say(echoed(line.split("\n")))
             self.arrange()
         self._submit(lambda console: console.run(line), by_key, timeout)

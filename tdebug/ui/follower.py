@@ -153,7 +153,7 @@ class Follower:
         ):
             workspace.chosen = workspace.output
         self.has_stopped = self._end_shown = True
-        remark = "; its recording stays open until you quit" if still_open else ""
+        remark = "; its recording stays open, and 5 checks it" if still_open else ""
         self._say(reports.position(stop) + remark, FAULT if stop.status else DIM)
         if still_open:
             workspace.go_to_call(stop.call)

@@ -114,7 +114,7 @@ class GlobalActions:
 
     def show(self, pane: Pane[Any]) -> None:
         workspace = self._workspace
-        workspace.detail_focused |= self._layout.zoomed or pane is workspace.detail
+        workspace.detail_focused |= self._layout.zoomed or pane in (workspace.detail, workspace.training)
         self._controller.follower.choose(pane)
 
     def action_switch_focus(self) -> None:

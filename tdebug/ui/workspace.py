@@ -28,6 +28,14 @@ from tdebug.ui.worker import Post, Worker
 
 Reply = TypeVar("Reply")
 REMEMBERED_DRAWINGS = 64
+# From the longest: the label of the tab that is showing, that of the others, and the gap between tabs.
+_TAB_LABELS = (
+    ("{number} {name}", "{number} {name}", "  "),
+    ("{number} {short}", "{number} {short}", "  "),
+    ("{number}{short}", "{number}{short}", " "),
+    ("{number} {name}", "{number}", " "),
+    ("{number}", "{number}", " "),
+)
 
 
 class Workspace:
@@ -219,18 +227,15 @@ class Workspace:
     def _show_detail(self, pane: Pane[Any], lines: list[Text]) -> None:
         self._unread_is_marked = self.output.unread and pane is not self.output
         title = self._tab_bar(pane, self.detail_box.room[0] - 3)
-        self.detail_box.show(Content(lines, title, hints=actions.hints(pane.mode, pane.name)))
+        hints = actions.hints(pane.mode, pane.name, focused=pane is self.focused)
+        self.detail_box.show(Content(lines, title, hints=hints))
 
     def _tab_bar(self, showing: Pane[Any], width: int) -> Text:
         """Names are shortened, and then left out, until the tabs fit."""
-        for label, gap in (
-            ("{number} {name}", "  "),
-            ("{number} {short}", "  "),
-            ("{number}{short}", " "),
-            ("{number}", " "),
-        ):
+        for own, others, gap in _TAB_LABELS:
             title, self._tab_ends = Text(), []
             for number, pane in enumerate(self.tabs, 1):
+                label = own if pane is showing else others
                 text = label.format(number=number, name=pane.name, short=pane.short_name or pane.name)
                 if pane is self.output and self._unread_is_marked:
                     title.append(text + "*", SUSPECT)

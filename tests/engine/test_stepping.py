@@ -89,6 +89,7 @@ def test_a_typo_gets_a_suggestion(debug):
     run = debug(Net(), image())
     assert "did you mean blocks.0.conv" in run.text("break blocks.0.cnv")
     assert "did you mean head" in run.error("until haed")
+    assert "did you mean blocks.0?" in run.error("until 0")
     assert "not a Python expression" in run.error("break head if (")
 
 

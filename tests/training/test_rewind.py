@@ -73,7 +73,7 @@ def test_every_move_and_view_works_in_the_past(train, tmp_path):
     assert driver.value("grad_out.unique().tolist()") == pytest.approx([1.05])
     for _ in range(3):  # It never runs off the end into the program.
         stop = driver("continue")["stop"]
-    assert (stop["phase"], stop["step"]) == ("done", 4) and "rewind now returns to step 9" in stop["message"]
+    assert (stop["phase"], stop["step"]) == ("done", 4) and "To return to step 9" in stop["message"]
     driver("rewind now")
     driver.finish()
     assert_same_bits(trainer.end, plain.end)

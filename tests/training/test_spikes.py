@@ -115,6 +115,7 @@ def test_a_bad_sample_is_named_before_the_optimizer_applies_it(train, device, in
     assert (finding["sample"], finding["dataset_index"], finding["severity"]) == (11, plain.index, "note")
     assert f"jumped to {plain.loss:.0f} at step 45" in finding["message"] and "It was the batch" in finding["message"]
     assert "This batch on the weights of step 40" in " ".join(finding["details"])
+    assert "The batch's [16, 1] tensor reaches a magnitude of 300, against " in " ".join(finding["details"])
     assert driver("continue")["stop"]["reason"] == "exit"
     assert_same_bits(script.end, plain.end)
 
@@ -123,7 +124,7 @@ def test_bad_weights_are_told_from_a_bad_batch(train, device):
     driver, stop = caught(train, Script("weights", device), keep_every=10)
     finding = stop["finding"]
     assert "It was the weights, not the batch" in finding["message"] and finding["sample"] is None
-    assert "second.weight moved first" in finding["details"][-1]
+    assert "second.weight moved first" in finding["details"][-1] and "magnitude" not in " ".join(finding["details"])
     assert "optimizer.step()" in driver.session.recording.source(stop["file"], stop["line"])
     assert driver("select second", "print (out.std().item() > 2, list(grad_out.shape))")["value"] == [True, [16, 16]]
     assert stop["remedies"] == {"skip": True, "rollback": 40, "urgent": False}

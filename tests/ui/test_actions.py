@@ -99,3 +99,23 @@ def test_the_profile_key_opens_the_pane_and_the_calls_show_its_figures(screen):
     assert "with its children" in screen.box("detail") and "forward" in screen.box("calls")
     assert "peak" in screen.press("m").box("detail")
     assert "forward" not in screen.press("escape").box("calls")
+
+
+def test_a_pane_without_the_focus_says_to_press_tab_before_its_arrow_keys(screen):
+    assert "tab enter go to call" in screen.command("continue").press("3").box("detail")
+    focused = screen.press("tab").box("detail")
+    assert "enter go to call" in focused and "tab enter" not in focused
+
+
+def test_on_a_small_screen_a_fault_shows_its_fix_and_a_restart_clears_it(debug, show, monkeypatch):
+    screen = show(debug(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(9, 2)), torch.ones(4, 2, 5)), (80, 24))
+    assert "Fix: Build 1 for 10 features" in screen.command("continue").box("detail")
+    assert screen.command("print 6 * 7").box("log").split()[-1] == "42"
+    monkeypatch.setattr(screen.debuggee, "resume", lambda *_: None)  # A program in this process would end.
+    assert screen.press("r").box("log").split()[-2:] == [":", "restart"]
+
+
+def test_the_findings_of_a_watched_run_say_how_to_check_its_model(train, show):
+    screen = show(train(training_loop, pause=False), (80, 24)).press("5")
+    assert "5 Findings" in screen.box("detail")
+    assert "tdebug run --check" in " ".join(screen.box("detail").replace("│", " ").split())

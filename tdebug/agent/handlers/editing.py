@@ -28,7 +28,7 @@ def assign(request: requests.Assign, context: Context) -> Evaluation:
     run, scope, place = context.run, context.scope, context.place(request.at)
     run.require_program("set")
     if run.past:
-        raise Refusal("this is the past, which cannot be changed; rewind now returns")
+        raise Refusal("this is the past, which cannot be changed; to return, type: rewind now")
     if run.controller.in_history:
         raise Refusal("this is history, which cannot be changed; step forward to the live stop, or restart")
     if run.live.reason == "exit":

@@ -43,7 +43,7 @@ def rewind(request: requests.Rewind, context: Context) -> Outcome:
     run.spikes.look_into(kept, past.weights)
     with past.entered():
         verdict, recording = fidelity.compare(kept, past), run.recording
-    end = f"This is the end of step {kept.step:,}. rewind now returns to step {run.engine.loop.step:,}."
+    end = f"This is the end of step {kept.step:,}. To return to step {run.engine.loop.step:,}, type: rewind now"
     run.enter_past(past, verdict.differs, StopPoint("end", recording.events[-1], message=end))
     return ShowStop(replace(run.controller.enter_history(recording, run.live), message=verdict.said))
 

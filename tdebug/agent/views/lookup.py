@@ -27,7 +27,9 @@ def check_pattern(run: Run, pattern: str, strict: bool) -> str:
     if any(module.callable for module in matching):
         return ""
     names = [name for module in modules for name in (module.path, module.classes[0])]
-    near = difflib.get_close_matches(pattern, names[:5000], 1)
+    near = [name for name in names if name.endswith(f".{pattern}")] or difflib.get_close_matches(
+        pattern, names[:5000], 1
+    )
     if matching:
         warning = f"{pattern} is a {matching[0].classes[0]}, which is never called; try '{pattern}.*'"
     else:

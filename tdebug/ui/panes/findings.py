@@ -38,7 +38,7 @@ class FindingsPane(ListPane[FindingsState]):
             calls={number: finding.call for number, finding in enumerate(findings)},
             revision=snapshot.status.revision,
         )
-        blocks = [[*reports.finding_lines(finding, width, state.with_consequences), Text()] for finding in findings]
+        blocks = [[*reports.finding_lines(each, width, state.with_consequences, height), Text()] for each in findings]
         if blocks:
             blocks[-1] += reports.skipped_lines(diagnosis, width)
         elif running:

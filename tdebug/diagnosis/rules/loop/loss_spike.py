@@ -88,6 +88,15 @@ class Crossing:
 
 
 @dataclass
+class Outlier:
+    """A tensor of the batch, with its greatest magnitude now and at the crossing's earlier step."""
+
+    shape: list[int]
+    now: float
+    then: float
+
+
+@dataclass
 class Mover:
     name: str
     metric: str
@@ -105,6 +114,7 @@ class Evidence:
     sample_share: float | None = None  # Or else its share of the gradient at the model's output.
     crossing: Crossing | None = None
     untried: str = ""  # Why there is no crossing.
+    outlier: Outlier | None = None
     mover: Mover | None = None
 
 
@@ -121,7 +131,12 @@ def judge(evidence: Evidence) -> Finding:
     message = (
         f"The {spike.metric} jumped to {figure(spike.value)} at step {spike.step:,}, from about {figure(spike.usual)}."
     )
-    details = [*_about_sample(evidence), _about_crossing(evidence), _about_mover(spike, mover)]
+    details = [
+        *_about_sample(evidence),
+        *_about_outlier(evidence),
+        _about_crossing(evidence),
+        _about_mover(spike, mover),
+    ]
     finding = RULE.finding("note", evidence.line, None, f"{message} {verdict}".strip(), _HINTS[cause], details)
     finding.sample = evidence.sample
     return finding
@@ -150,13 +165,20 @@ def _about_sample(evidence: Evidence) -> list[str]:
     return []
 
 
+def _about_outlier(evidence: Evidence) -> list[str]:
+    if (outlier := evidence.outlier) is None or evidence.crossing is None:
+        return []
+    now, then, earlier = figure(outlier.now), figure(outlier.then), evidence.crossing.earlier
+    return [f"The batch's {outlier.shape} tensor reaches a magnitude of {now}, against {then} at step {earlier:,}."]
+
+
 def _about_crossing(evidence: Evidence) -> str:
     if (crossing := evidence.crossing) is None:
         return f"Whether it was the batch or the weights is not known: {evidence.untried}."
     return (
-        f"This batch on the weights of step {crossing.earlier:,}: {figure(crossing.this_batch_then)}. "
-        f"That step's batch on these weights: {figure(crossing.that_batch_now)}; "
-        f"on its own: {figure(crossing.that_batch_then)}."
+        f"This batch on the weights of step {crossing.earlier:,} gives {figure(crossing.this_batch_then)}. "
+        f"That step's batch gave {figure(crossing.that_batch_then)}, "
+        f"and gives {figure(crossing.that_batch_now)} on the present weights."
     )
 
 
@@ -166,4 +188,5 @@ def _about_mover(spike: Spike, mover: Mover | None) -> str:
     when = "in this step" if mover.step == spike.step else f"at step {mover.step:,}"
     gap = f" (the sample before that was step {mover.since:,})" if mover.since < mover.step - 1 else ""
     multiple = figure(float(f"{mover.multiple:.2g}"))
-    return f"{mover.name} moved first: its {mover.metric} was {multiple}× its usual {when}{gap}."
+    name = f"Layer {mover.name}" if mover.name[:1].isdigit() else mover.name
+    return f"{name} moved first: its {mover.metric} was {multiple}× its usual {when}{gap}."
