@@ -23,7 +23,7 @@ WATCHING = {
 RECORDING = {"tdebug, --record": [*RUN, "--record", "-c", "c"]}
 PEERS = ("detect_anomaly", "underflow_overflow", "nnsight", "torchlens")
 WARM_UP = 3
-EXAMINED_UPDATES = 32  # tdebug looks at each of the first updates closely.
+EXAMINED_UPDATES = 32  # tdebug looks at each of the first steps closely.
 
 
 def measure(workload, contenders, warm_up, rounds):
@@ -83,7 +83,7 @@ def main():
     contenders = {"plain": (python, step), "the control: a second plain process": (python, step), **tools}
     for workload in options.workloads or ["resnet", "gpt2", "tiny", *["mlp", "rl"] * trains]:
         many = 10 if workload == "tiny" and options.record else 1
-        warm_up = EXAMINED_UPDATES if trains and workload in ("resnet", "gpt2") else WARM_UP
+        warm_up = EXAMINED_UPDATES if not options.peers and workload in ("resnet", "gpt2") else WARM_UP
         report(workload, measure(workload, contenders, warm_up, options.rounds * many))
 
 

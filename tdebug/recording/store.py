@@ -13,7 +13,7 @@ from tdebug.protocol.tensors import Layout
 from tdebug.recording.slab import ALIGNMENT, Packed, Slab
 from tdebug.recording.values import Value, evicted, gone
 from tdebug.tensors import devices, internals, statistics
-from tdebug.tensors.layout import HOST
+from tdebug.tensors.layout import HOST, in_memory_order
 
 OVERHEAD = 256  # What a tensor costs beyond its elements.
 DEVICE_OVERHEAD = 512  # CUDA's smallest allocation.
@@ -45,6 +45,7 @@ class Store:
         self._largest = 0
         self.used = self._ever = self.on_devices = 0
         self._step_start = 0  # The position at which this step's copies begin.
+        self._outlives_steps = False  # Whether the latest copy to be evicted had outlived its step.
         self._slab_bytes = min(SLAB_BYTES, budget // 16)
         self.pack_limit = self._slab_bytes // 16  # The largest tensor that `pack` takes.
         self._slab = Slab(0)  # The one that is being filled.
@@ -113,6 +114,9 @@ class Store:
             if room is None and nbytes > MAPPED_BYTES and not value.layout.kind:
                 room = _mapped_like(tensor)
             copy = tensor.clone() if room is None else room.copy_(tensor)
+            if self._outlives_steps and value.layout.dtype == "float32" and alike is not None:
+                # Its turn will come, and now it is in the processor's cache, which halves the cost.
+                value.extremes = tuple(map(float, in_memory_order(copy).aminmax()))
         elif value.layout.kind and value.layout.stride is None:  # Sparse or nested, and so not one run of bytes.
             copy = tensor.cpu()
         else:
@@ -151,13 +155,14 @@ class Store:
         tensor, whole = block.tensor, block.whole
         if tensor is None or whole is None:
             return 0
+        self._outlives_steps = block.position < self._step_start
         for value in (whole, *(block.views or ())):
             if not tensor.is_cpu:
                 value.start_extremes()
                 value.source = only_extremes
             elif value.stats is None and value is not whole and _rearranges(value.layout, whole.layout):
                 value.stats, value.extremes, value.source = whole.stats, whole.extremes, whole.source
-            elif block.position >= self._step_start or not _take_extremes(value):
+            elif not (self._outlives_steps and _take_extremes(value)):
                 _summarize(value)
             value.copy = value.transfer = None
         block.tensor = block.whole = block.views = None

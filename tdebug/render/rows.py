@@ -76,7 +76,7 @@ def call_row(row: CallRow, width: int, columns: list[str], current: bool = False
     indent = _indent(row, room)
     shape = dimensions(row.shape) if _shape_fits(row, room) else ""  # Half a shape would mislead.
     left = room - len(indent) - 2 - (len(shape) + 1 if shape else 0)
-    token = "" if row.token is None else " " + shown_label(row.token)
+    token = "" if row.token is None else " at " + shown_label(row.token)
     label = fit(row.label + token, left, tail=True).rstrip()
     spare = left - Text(label).cell_len
     line.append(indent + fold, DIM).append(label, "" if row.kind == "module" else "italic")

@@ -156,14 +156,15 @@ print([finding.kind for finding in tdebug.check(model, ids, loss_fn=loss).findin
 @pytest.mark.parametrize("width", [8, 512], ids=["packed", "copied"])
 def test_what_is_evicted_after_its_step_keeps_its_extremes_and_a_nan_its_count(train, width):
     model, batches = nn.Linear(width, width), torch.randn(60, 64, width)
-    batches[1, 0, 0] = float("nan")
+    batches[30, 0, 0] = float("nan")
 
     def script():
         for batch in batches:
             model(batch).sum().backward()
 
     run = train(script, memory=width << 14, record=True, pause=False, watch=False)
-    first, second = [call.inputs()[0] for call in run.session.recording.calls.values() if call.kind == "module"][:2]
-    assert "extremes remain" in first.missing() and first.stats is None
-    assert first.range() == [batches[0].min(), batches[0].max()]
-    assert "statistics remain" in second.missing() and second.stats.nan == 1
+    inputs = [call.inputs()[0] for call in run.session.recording.calls.values() if call.kind == "module"]
+    for value, batch in zip(inputs[:30], batches):
+        assert "extremes remain" in value.missing() and value.stats is None
+        assert value.range() == [batch.min(), batch.max()]
+    assert "statistics remain" in inputs[30].missing() and inputs[30].stats.nan == 1

@@ -74,6 +74,7 @@ def test_a_nan_in_a_late_call_is_traced_to_its_op_and_sample(train, device):
     finding = run("where")["stop"]["finding"]
     assert (finding["kind"], finding["op"], finding["sample"]) == ("nonfinite-forward", "sqrt", 1)
     assert device != "cpu" or sum(call.repeat is not None for call in logged(run)) == 1
+    assert run.text("calls").count("repeated below") == 1
     assert run("continue")["stop"]["reason"] == "exit"
 
 

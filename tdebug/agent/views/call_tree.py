@@ -190,7 +190,9 @@ class CallTree:
         if call.parent is None and call.kind == "module" and calls[top[0]].step != calls[top[-1]].step:
             row.type = f"step {call.step} {row.type}".strip()
         if call.parent is None and call.kind == "module" and not call.grad_enabled:
-            row.type = f"{row.type} no_grad{', more skimmed' * call.skimmed_after}".strip()
+            row.type = f"{row.type} no_grad".strip()
+        if call.skimmed_after or call.repeat is not None:  # First, as a narrow box cuts the end off.
+            row.type = f"{'+ more skimmed' if call.skimmed_after else 'repeated below'} {row.type}".strip()
         if outputs := call.outputs():
             stats = outputs[0].summary()
             row.shape, row.std = outputs[0].layout.shape, stats.std if stats else None
